@@ -1,0 +1,1 @@
+//! A cache that keeps a database standing.
