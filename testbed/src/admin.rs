@@ -1,0 +1,69 @@
+//! The testbed's own way into a server: a private Unix socket and an ACL user of its own.
+//!
+//! So whoever answers is our process, and neither TLS nor a changed password locks us out.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use redis::{Arg, AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue};
+use redis::{IntoConnectionInfo, RedisConnectionInfo, RedisResult};
+
+use crate::{Commands, PATIENCE};
+
+pub(crate) const USER: &str = "testbed";
+pub(crate) const PASSWORD: &str = "testbed";
+
+#[derive(Debug)]
+pub(crate) struct Admin {
+    pub(crate) socket: PathBuf,
+    sent: Mutex<Commands>,
+}
+
+impl Admin {
+    pub(crate) fn new(socket: PathBuf) -> Self {
+        let sent = Mutex::default();
+        Self { socket, sent }
+    }
+
+    /// The line of configuration that lets us in.
+    pub(crate) fn acl() -> String {
+        format!("user {USER} on >{PASSWORD} ~* &* +@all")
+    }
+
+    /// Connects for each command, which makes restarts and changes of runtime a non-event.
+    pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        let login = RedisConnectionInfo::default()
+            .set_username(USER)
+            .set_password(PASSWORD)
+            .set_skip_set_lib_name();
+        let target = ConnectionAddr::Unix(self.socket.clone()).into_connection_info()?;
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(PATIENCE))
+            .set_response_timeout(Some(PATIENCE));
+        let mut connection = Client::open(target.set_redis_settings(login))?
+            .get_multiplexed_async_connection_with_config(&config)
+            .await?;
+        let reply = command.query_async(&mut connection).await;
+
+        let mut sent = self.sent.lock().unwrap();
+        sent.add("auth", 1);
+        if let Some(Arg::Simple(name)) = command.args_iter().next() {
+            sent.add(&String::from_utf8_lossy(name), 1);
+        }
+        reply
+    }
+
+    /// What the server has run for everybody else.
+    pub(crate) async fn commands(&self) -> RedisResult<Commands> {
+        let stats: String = self.query(redis::cmd("INFO").arg("commandstats")).await?;
+        let mut commands = Commands::parse(&stats);
+        // That INFO is among the commands we sent, but not yet in its own reply.
+        commands.add("info", 1);
+        Ok(commands.since(&self.sent.lock().unwrap()))
+    }
+
+    /// A new process counts from zero.
+    pub(crate) fn reset_counts(&self) {
+        *self.sent.lock().unwrap() = Commands::default();
+    }
+}

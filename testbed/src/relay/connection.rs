@@ -1,0 +1,173 @@
+//! One relayed connection.
+//!
+//! Each direction has a reader, which never waits for the far side, and a writer behind a queue.
+//! So what a client sent before it closed is still there to be delivered.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio::net::TcpStream;
+use tokio::net::tcp::OwnedWriteHalf;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+
+use super::frames::{self, Frames};
+use super::state::{Direction, Hold, Kind, State};
+
+struct Parcel {
+    number: u64,
+    due: Instant,
+    bytes: Vec<u8>,
+}
+
+struct Connection {
+    state: watch::Sender<State>,
+    kind: Kind,
+    awaits_reply: AtomicBool,
+}
+
+pub(super) async fn relay(
+    client: TcpStream,
+    server: SocketAddr,
+    state: watch::Sender<State>,
+) -> io::Result<()> {
+    client.set_nodelay(true)?;
+    let (requests, to_client) = client.into_split();
+    let mut requests = Frames::new(requests);
+    let first = requests.next().await.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let kind = match frames::opens_subscription(&first) {
+        true => Kind::Subscription,
+        false => Kind::Commands,
+    };
+    state.send_modify(|state| state.route_mut(kind).connections += 1);
+    let cuts = match state.borrow().route(kind) {
+        route if route.refuses => return Ok(()),
+        route => route.cuts,
+    };
+
+    let server = TcpStream::connect(server).await?;
+    server.set_nodelay(true)?;
+    let (replies, to_server) = server.into_split();
+    let replies = Frames::new(replies);
+    let mut changes = state.subscribe();
+    let connection = Connection::open(state, kind);
+    let traffic = async {
+        tokio::join!(
+            connection.pump(Direction::Requests, Some(first), requests, to_server),
+            connection.pump(Direction::Replies, None, replies, to_client),
+        )
+    };
+    tokio::select! {
+        // A cut comes first, so that releasing a hold right after it delivers nothing.
+        biased;
+        _ = changes.wait_for(|state| state.route(kind).cuts != cuts) => {}
+        _ = traffic => {}
+    }
+    Ok(())
+}
+
+impl Connection {
+    fn open(state: watch::Sender<State>, kind: Kind) -> Self {
+        state.send_modify(|state| state.route_mut(kind).open += 1);
+        Self {
+            state,
+            kind,
+            awaits_reply: AtomicBool::new(false),
+        }
+    }
+
+    async fn pump(
+        &self,
+        direction: Direction,
+        mut first: Option<Vec<u8>>,
+        mut source: Frames,
+        sink: OwnedWriteHalf,
+    ) {
+        let (sender, queue) = mpsc::unbounded_channel();
+        let read = async move {
+            let mut severed = false;
+            while let Some(frame) = match first.take() {
+                None => source.next().await,
+                first => first,
+            } {
+                // TCP never resumes after a gap; doing so would pair replies with wrong requests.
+                severed |= self
+                    .state
+                    .borrow()
+                    .lane(self.kind, direction)
+                    .faults
+                    .discards;
+                if let Some(parcel) = self.admit(direction, frame).filter(|_| !severed) {
+                    let _ = sender.send(parcel);
+                }
+            }
+        };
+        let _ = tokio::join!(read, self.deliver(direction, queue, sink));
+    }
+
+    /// Counts a frame and decides when, if ever, it goes on.
+    fn admit(&self, direction: Direction, bytes: Vec<u8>) -> Option<Parcel> {
+        let mut parcel = None;
+        // Wakes nobody: writers and cuts wait only for changes made through the handle.
+        self.state.send_if_modified(|state| {
+            if direction == Direction::Requests {
+                state.trigger(self.kind, &bytes);
+                self.awaits_reply.store(true, Relaxed);
+            } else if self.kind == Kind::Subscription && frames::is_message(&bytes) {
+                if state.drops_messages {
+                    state.dropped_messages += 1;
+                    return false;
+                }
+            } else if self.awaits_reply.swap(false, Relaxed) {
+                state.route_mut(self.kind).round_trips += 1;
+            }
+            let number = state.next_frame;
+            state.next_frame += 1;
+            let lane = state.lane_mut(self.kind, direction);
+            lane.frames += 1;
+            lane.bytes += bytes.len() as u64;
+            if let Hold::On { caught, .. } = &mut lane.faults.hold {
+                *caught = true;
+            }
+            let due = Instant::now() + lane.faults.delay;
+            parcel = Some(Parcel { number, due, bytes });
+            false
+        });
+        parcel
+    }
+
+    async fn deliver(
+        &self,
+        direction: Direction,
+        mut queue: mpsc::UnboundedReceiver<Parcel>,
+        sink: OwnedWriteHalf,
+    ) -> io::Result<()> {
+        let mut sink = BufWriter::new(sink);
+        let mut changes = self.state.subscribe();
+        while let Some(Parcel { number, due, bytes }) = queue.recv().await {
+            if due > Instant::now() {
+                sink.flush().await?;
+                sleep_until(due).await;
+            }
+            let passes =
+                |state: &State| !state.lane(self.kind, direction).faults.hold.stops(number);
+            if !passes(&changes.borrow()) {
+                sink.flush().await?;
+                let _ = changes.wait_for(passes).await;
+            }
+            sink.write_all(&bytes).await?;
+            if queue.is_empty() {
+                sink.flush().await?;
+            }
+        }
+        sink.shutdown().await
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        (self.state).send_modify(|state| state.route_mut(self.kind).open -= 1);
+    }
+}
