@@ -1,1 +1,68 @@
-//! A cache that keeps a database standing.
+//! A two-tier cache that keeps a database standing when its cache fails.
+//!
+//! Values live in this process (L1, on moka) and, if you like, in Redis (L2). However many callers
+//! and instances miss a key, the origin sees one load. An invalidation beats any load in flight.
+//! When Redis or the origin fails, an old value stands in, labelled as stale.
+//!
+//! ```
+//! use std::time::Duration;
+//! use herdless::{Cache, LoadingCache};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+//! let names: LoadingCache<u64, String> = Cache::builder("names")
+//!     .ttl(Duration::from_secs(60))
+//!     // .redis(herdless::Redis::open("redis://127.0.0.1:6379")?)
+//!     .build_with_loader(|id: u64| async move {
+//!         // Query the database here. `Ok(None)` means "does not exist".
+//!         Ok::<_, std::io::Error>((id == 42).then(|| "Ada".to_owned()))
+//!     })?;
+//!
+//! assert_eq!(*names.get(&42).await?.expect("it exists"), "Ada");
+//! assert!(names.get(&7).await?.is_none());
+//! names.invalidate(&42).await?; // after a write to the database
+//! # Ok(()) }
+//! ```
+//!
+//! Start at [`Cache::builder`]. [`Builder`] has every option, and [`LoadingCache`] and [`Cache`]
+//! every call. A cache needs a tokio runtime with its timer and I/O enabled.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs, missing_debug_implementations)]
+#![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
+
+mod builder;
+mod cache;
+mod clock;
+#[cfg(feature = "redis")]
+pub mod codec;
+mod daemon;
+mod entry;
+mod error;
+mod flight;
+mod flow;
+mod guard;
+mod l1;
+#[cfg(feature = "redis")]
+mod l2;
+mod loading;
+mod observe;
+mod origin;
+mod policy;
+mod singleflight;
+
+pub use builder::Builder;
+pub use cache::Cache;
+#[cfg(feature = "test-util")]
+pub use clock::ManualClock;
+#[cfg(feature = "redis")]
+pub use codec::Codec;
+pub use entry::{Cached, Delivery, Source};
+pub use error::{BoxError, Error, ErrorKind};
+pub use flow::{Shutdown, Undelivered, WarmUp};
+pub use guard::BloomFilter;
+#[cfg(feature = "redis")]
+pub use l2::{Credentials, Redis, RedisBuilder};
+pub use loading::LoadingCache;
+pub use observe::{BreakerState, Event, Events, Latencies, LinkState, Stats};
+pub use origin::{CircuitBreaker, OriginLimit, Retry};
+pub use singleflight::Singleflight;

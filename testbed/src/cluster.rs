@@ -155,12 +155,7 @@ impl Cluster {
         let from = self.slot_owner(slot).await;
         tell(to, &format!("SETSLOT {slot} IMPORTING {}", id(from).await)).await;
         tell(from, &format!("SETSLOT {slot} MIGRATING {}", id(to).await)).await;
-        Migration {
-            cluster: self,
-            slot,
-            from,
-            to,
-        }
+        Migration { cluster: self, slot, from, to }
     }
 
     /// Waits until the running nodes serve, agree on roles and slots, and have replicas in sync.
@@ -288,9 +283,6 @@ async fn id(node: &Server) -> String {
 }
 
 async fn tell(node: &Server, subcommand: &str) {
-    let words: Vec<_> = ["CLUSTER"]
-        .into_iter()
-        .chain(subcommand.split(' '))
-        .collect();
+    let words: Vec<_> = ["CLUSTER"].into_iter().chain(subcommand.split(' ')).collect();
     node.run::<()>(&words).await;
 }

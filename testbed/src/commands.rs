@@ -30,8 +30,7 @@ impl Commands {
     /// The same without some commands, such as those of a heartbeat.
     #[must_use]
     pub fn without(mut self, names: &[&str]) -> Self {
-        self.0
-            .retain(|name, _| !names.iter().any(|other| other.eq_ignore_ascii_case(name)));
+        self.0.retain(|name, _| !names.iter().any(|other| other.eq_ignore_ascii_case(name)));
         self
     }
 
@@ -63,8 +62,5 @@ impl Sum for Commands {
 /// `cmdstat_client|list:calls=3,usec=41,...`
 fn parse_line(line: &str) -> Option<(&str, u64)> {
     let (name, stats) = line.strip_prefix("cmdstat_")?.split_once(":calls=")?;
-    Some((
-        name.split('|').next()?,
-        stats.split(',').next()?.parse().ok()?,
-    ))
+    Some((name.split('|').next()?, stats.split(',').next()?.parse().ok()?))
 }

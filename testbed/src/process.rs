@@ -54,10 +54,7 @@ impl Process {
                      or set REDIS_SERVER to a redis-server or valkey-server binary."
                 )
             });
-        Self {
-            server,
-            _watchdog: watchdog,
-        }
+        Self { server, _watchdog: watchdog }
     }
 
     /// Leaves the process unreaped, so that its id is never another's while we may signal it.

@@ -118,9 +118,7 @@ impl ServerBuilder {
             Mode::Standalone => config.push(DATA_NODE.to_owned()),
             Mode::ClusterNode => {
                 let bus = bus.insert(Port::reserve()).number;
-                config.push(format!(
-                    "{DATA_NODE}\ncluster-enabled yes\ncluster-port {bus}"
-                ));
+                config.push(format!("{DATA_NODE}\ncluster-enabled yes\ncluster-port {bus}"));
             }
             Mode::Sentinel(lines) => {
                 config.push(lines.clone());

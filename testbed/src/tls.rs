@@ -43,11 +43,7 @@ impl Certificates {
             fs::write(&path, pem).expect("write a PEM file");
             args.extend([format!("--{option}"), path.display().to_string()]);
         }
-        let certificates = Self {
-            ca,
-            client_certificate,
-            client_key,
-        };
+        let certificates = Self { ca, client_certificate, client_key };
         Ok((certificates, args))
     }
 }

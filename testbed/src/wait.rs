@@ -54,7 +54,5 @@ where
             sleep(PAUSE).await;
         }
     };
-    timeout(limit, search)
-        .await
-        .unwrap_or_else(|_| panic!("not within {limit:?}: {what}"))
+    timeout(limit, search).await.unwrap_or_else(|_| panic!("not within {limit:?}: {what}"))
 }

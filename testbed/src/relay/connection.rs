@@ -71,11 +71,7 @@ pub(super) async fn relay(
 impl Connection {
     fn open(state: watch::Sender<State>, kind: Kind) -> Self {
         state.send_modify(|state| state.route_mut(kind).open += 1);
-        Self {
-            state,
-            kind,
-            awaits_reply: AtomicBool::new(false),
-        }
+        Self { state, kind, awaits_reply: AtomicBool::new(false) }
     }
 
     async fn pump(
@@ -93,12 +89,7 @@ impl Connection {
                 first => first,
             } {
                 // TCP never resumes after a gap; doing so would pair replies with wrong requests.
-                severed |= self
-                    .state
-                    .borrow()
-                    .lane(self.kind, direction)
-                    .faults
-                    .discards;
+                severed |= self.state.borrow().lane(self.kind, direction).faults.discards;
                 if let Some(parcel) = self.admit(direction, frame).filter(|_| !severed) {
                     let _ = sender.send(parcel);
                 }

@@ -16,14 +16,7 @@ pub(super) struct Frames {
 
 impl Frames {
     pub(super) fn new(source: OwnedReadHalf) -> Self {
-        Self {
-            source,
-            buffer: Vec::new(),
-            start: 0,
-            scanned: 0,
-            missing: 1,
-            opaque: false,
-        }
+        Self { source, buffer: Vec::new(), start: 0, scanned: 0, missing: 1, opaque: false }
     }
 
     /// The next frame, or `None` once the stream has ended or failed.

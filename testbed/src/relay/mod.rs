@@ -93,10 +93,7 @@ impl Relay {
 
     fn select(&self, kinds: &'static [Kind]) -> Traffic<'_> {
         let directions = &[Direction::Requests, Direction::Replies];
-        Traffic {
-            state: &self.state,
-            selection: Selection { kinds, directions },
-        }
+        Traffic { state: &self.state, selection: Selection { kinds, directions } }
     }
 }
 

@@ -101,8 +101,5 @@ async fn a_frozen_server_dies_with_its_parent() {
 fn assert_closed(socket: TcpStream) {
     socket.set_read_timeout(Some(testbed::PATIENCE)).unwrap();
     let end = socket.peek(&mut [0]).map_err(|error| error.kind());
-    assert!(matches!(
-        end,
-        Ok(0) | Err(std::io::ErrorKind::ConnectionReset)
-    ));
+    assert!(matches!(end, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)));
 }

@@ -1,0 +1,184 @@
+//! Building a cache: checking the options and putting the parts together.
+
+mod options;
+#[cfg(feature = "redis")]
+mod redis;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use crate::cache::Cache;
+use crate::clock::{Clock, Time};
+use crate::error::{BoxError, Error};
+use crate::flow::{Core, Hooks, Work};
+use crate::guard::{Bloom, BloomFilter};
+use crate::l1::L1;
+use crate::loading::LoadingCache;
+use crate::observe::Observer;
+use crate::origin::{Batcher, Loader, Origin, OriginOptions, boxed};
+use crate::policy::{NOT_ZERO, Policy};
+
+/// The options of a cache, from [`Cache::builder`]. A bad one is an error when the cache is built.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use herdless::Cache;
+/// let pages: Cache<String, String> = Cache::builder("pages")
+///     .ttl(Duration::from_secs(30))
+///     .stale_while_revalidate(Duration::from_secs(300))
+///     .weigher(|_, page: &String| page.len() as u32)
+///     .max_capacity(64 << 20)
+///     .build()?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
+#[must_use]
+pub struct Builder<K, V> {
+    name: String,
+    clock: Clock,
+    policy: Policy,
+    hooks: Hooks<K, V>,
+    bloom: Option<BloomFilter<K>>,
+    max_capacity: u64,
+    negative_capacity: u64,
+    origin: OriginOptions,
+    #[cfg(feature = "redis")]
+    l2: crate::l2::L2Options<K, V>,
+}
+
+impl<K, V> Builder<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Send + Sync + 'static,
+{
+    pub(crate) fn new(name: String) -> Self {
+        Self {
+            name,
+            clock: Clock::default(),
+            policy: Policy::default(),
+            hooks: Hooks::default(),
+            bloom: None,
+            max_capacity: 10_000,
+            negative_capacity: 10_000,
+            origin: OriginOptions::default(),
+            #[cfg(feature = "redis")]
+            l2: crate::l2::L2Options::default(),
+        }
+    }
+
+    /// A cache whose loader comes with each call. It needs no runtime and connects to nothing yet.
+    ///
+    /// # Errors
+    ///
+    /// An option is bad, or contradicts another. The message names it.
+    pub fn build(self) -> Result<Cache<K, V>, Error> {
+        Error::require(
+            self.origin.retry.is_none(),
+            "retry",
+            "needs a cache with a loader of its own",
+        )?;
+        self.assemble(None)
+    }
+
+    /// A cache that loads with `loader`. `Ok(None)` means that the key does not exist.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build).
+    pub fn build_with_loader<F, E>(
+        self,
+        loader: impl Fn(K) -> F + Send + Sync + 'static,
+    ) -> Result<LoadingCache<K, V>, Error>
+    where
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.assemble(Some(Loader::Single(Arc::new(move |key| boxed(loader(key))))))
+            .map(LoadingCache)
+    }
+
+    /// A cache that loads many keys in one call. Keys that `loader` leaves out are absent, and keys
+    /// that it adds are ignored. Single misses and refreshes that are waiting go together too.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build).
+    pub fn build_with_batch_loader<F, E>(
+        self,
+        loader: impl Fn(Vec<K>) -> F + Send + Sync + 'static,
+    ) -> Result<LoadingCache<K, V>, Error>
+    where
+        F: Future<Output = Result<HashMap<K, V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.assemble(Some(Loader::Batch(Batcher::new(loader)))).map(LoadingCache)
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        Error::require(
+            (1..=256).contains(&self.name.len()),
+            "name",
+            "must be from 1 to 256 bytes long",
+        )?;
+        Error::require(self.max_capacity > 0, "max_capacity", NOT_ZERO)?;
+        Error::require(self.negative_capacity > 0, "negative_capacity", NOT_ZERO)?;
+        let conflict = self.policy.is_strict() && self.hooks.fallback.is_some();
+        Error::require(
+            !conflict,
+            "fallback",
+            "serves values that are not current, which `strict` forbids",
+        )?;
+        #[cfg(all(feature = "redis", feature = "test-util"))]
+        Error::require(
+            self.clock.manual.is_none() || self.l2.connection.is_none(),
+            "clock",
+            "cannot be used with `redis`, which keeps its own time",
+        )?;
+        self.policy.check()
+    }
+
+    fn assemble(self, loader: Option<Loader<K, V>>) -> Result<Cache<K, V>, Error> {
+        self.check()?;
+        let Self { clock, policy, hooks, .. } = self;
+        let name = Arc::<str>::from(self.name);
+        let observer = Arc::new(Observer::new(name.clone()));
+        let origin = Arc::new(Origin::new(
+            self.origin,
+            policy.load_timeout,
+            clock.clone(),
+            observer.clone(),
+        )?);
+        let bloom = self.bloom.map(Bloom::new).transpose()?.map(Arc::new);
+        let l1 = L1::new(self.max_capacity, self.negative_capacity);
+        #[cfg(feature = "redis")]
+        let connect =
+            self.l2.check(name.clone(), policy.longest_life(), observer.counters.clone())?;
+        #[cfg(feature = "redis")]
+        if connect.is_some() {
+            l1.set_live_until(Time::LONG_AGO);
+        }
+        // The first reading calibrates the clock, which no request should pay for.
+        Time::now();
+        Ok(Cache(Arc::new_cyclic(|_core| Core {
+            #[cfg(feature = "redis")]
+            l2: connect.map(|connect| connect(_core.clone() as _)),
+            name,
+            clock,
+            policy,
+            hooks,
+            loader,
+            bloom,
+            l1,
+            origin,
+            observer,
+            work: Work::new(),
+        })))
+    }
+}
+
+impl<K, V> fmt::Debug for Builder<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,342 @@
+//! The public handle.
+
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use crate::builder::Builder;
+use crate::entry::{Cached, Delivery};
+use crate::error::{BoxError, Error, shielded};
+use crate::flow::{Core, Means, Mode, Shutdown, Write};
+use crate::observe::{Events, Stats};
+use crate::origin::{Batcher, Loader, boxed};
+use crate::policy::NOT_ZERO;
+
+/// A cache whose loader comes with each call. Clone it into every handler.
+///
+/// ```
+/// # use herdless::Cache;
+/// # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+/// let lengths: Cache<String, usize> = Cache::builder("lengths").build()?;
+/// let length = lengths.get_with("herd", || async { Ok::<_, std::io::Error>(Some(4)) }).await?;
+/// assert_eq!(length.as_deref(), Some(&4));
+/// # Ok(()) }
+/// ```
+pub struct Cache<K, V>(pub(crate) Arc<Core<K, V>>);
+
+impl<K, V> Cache<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Send + Sync + 'static,
+{
+    /// Starts building a cache. Instances that use one name and one Redis share their entries.
+    pub fn builder(name: impl Into<String>) -> Builder<K, V> {
+        Builder::new(name.into())
+    }
+
+    /// The value for `key`, or `None` if it does not exist. On a miss, one load serves every caller.
+    ///
+    /// `load` only builds the future, and is not called on a plain hit. The future is polled only
+    /// if the origin is needed, perhaps in the background. It keeps running if this call is
+    /// cancelled. It runs inside the caller's `tracing` span, but without its task-locals.
+    ///
+    /// # Errors
+    ///
+    /// The load failed, panicked, timed out or was shed, and no stale value or fallback could stand
+    /// in. Or the key cannot be used with Redis. A failure of Redis is never an error here.
+    #[inline]
+    pub async fn get_with<Q, F, E>(
+        &self,
+        key: &Q,
+        load: impl FnOnce() -> F + Send,
+    ) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.0.read(key, Mode::Normal, once(load)).await
+    }
+
+    /// [`get_with`](Self::get_with), but never a stale value or a fallback.
+    ///
+    /// # Errors
+    ///
+    /// As for `get_with`, with nothing to stand in.
+    pub async fn get_strict_with<Q, F, E>(
+        &self,
+        key: &Q,
+        load: impl FnOnce() -> F + Send,
+    ) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.0.read(key, Mode::Strict, once(load)).await
+    }
+
+    /// The result of a load that begins after this call, whatever is cached. It replaces the value
+    /// in both tiers, and other instances drop theirs.
+    ///
+    /// # Errors
+    ///
+    /// As for `get_with`, with nothing to stand in. The old value then stays cached.
+    pub async fn reload_with<Q, F, E>(
+        &self,
+        key: &Q,
+        load: impl FnOnce() -> F + Send,
+    ) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.0.read(key, Mode::Reload, once(load)).await
+    }
+
+    /// The value for `key` if L1 or Redis has one. It never loads, and never waits for a load.
+    ///
+    /// # Errors
+    ///
+    /// The key cannot be used with Redis.
+    pub async fn get_cached<Q>(&self, key: &Q) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+    {
+        self.0.read_cached(key).await
+    }
+
+    /// The values of those `keys` that exist. The misses share one exchange with Redis and one call
+    /// of `load` for each [`max_batch_size`](Builder::max_batch_size) of them. Keys that `load`
+    /// leaves out are absent.
+    ///
+    /// # Errors
+    ///
+    /// The first error of any key. [`get_each_with`](Self::get_each_with) gives the rest too.
+    pub fn get_many_with<I, L, F, E>(
+        &self,
+        keys: I,
+        load: L,
+    ) -> impl Future<Output = Result<HashMap<K, Cached<V>>, Error>> + Send + use<'_, K, V, I, L, F, E>
+    where
+        I: IntoIterator<Item = K>,
+        L: Fn(Vec<K>) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<HashMap<K, V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let (keys, loader) = (keys.into_iter().collect(), Loader::Batch(Batcher::new(load)));
+        async move { self.0.read_many(keys, &loader).await }
+    }
+
+    /// [`get_many_with`](Self::get_many_with), with each key's own result.
+    ///
+    /// # Errors
+    ///
+    /// The cache has been shut down.
+    #[expect(clippy::type_complexity)]
+    pub fn get_each_with<I, L, F, E>(
+        &self,
+        keys: I,
+        load: L,
+    ) -> impl Future<Output = Result<HashMap<K, Result<Option<Cached<V>>, Error>>, Error>>
+    + Send
+    + use<'_, K, V, I, L, F, E>
+    where
+        I: IntoIterator<Item = K>,
+        L: Fn(Vec<K>) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<HashMap<K, V>, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let (keys, loader) = (keys.into_iter().collect(), Loader::Batch(Batcher::new(load)));
+        async move { self.0.read_many(keys, &loader).await }
+    }
+
+    /// Stores a value in both tiers. Other instances drop theirs, and loads in flight are void.
+    ///
+    /// Two writers who each update the database and then `set` can land in either order. Where
+    /// that matters, [`invalidate`](Self::invalidate) instead.
+    ///
+    /// # Errors
+    ///
+    /// The key or the value cannot go to Redis, or its ACL forbids the write. The old value is gone
+    /// from this instance all the same.
+    pub async fn set(&self, key: K, value: V) -> Result<Delivery, Error> {
+        self.0.write([Write::Set(key, value, None)]).await
+    }
+
+    /// [`set`](Self::set) with a TTL of its own. Zero only invalidates.
+    ///
+    /// # Errors
+    ///
+    /// As for `set`.
+    pub async fn set_with_ttl(&self, key: K, value: V, ttl: Duration) -> Result<Delivery, Error> {
+        self.0.write([Write::Set(key, value, Some(ttl))]).await
+    }
+
+    /// [`set`](Self::set) for many keys, pipelined. It is not a transaction.
+    ///
+    /// # Errors
+    ///
+    /// The first entry that could not be set. Its key is invalidated, and the others are set.
+    pub fn set_many<I>(
+        &self,
+        entries: I,
+    ) -> impl Future<Output = Result<Delivery, Error>> + Send + use<'_, K, V, I>
+    where
+        I: IntoIterator<Item = (K, V)>,
+    {
+        let writes: Vec<_> =
+            entries.into_iter().map(|(key, value)| Write::Set(key, value, None)).collect();
+        self.0.write(writes)
+    }
+
+    /// Removes a key from both tiers and every instance, and voids loads of it that are in flight.
+    /// Call it after a write to the database has committed.
+    ///
+    /// # Errors
+    ///
+    /// The key cannot be used with Redis, or its ACL forbids the write.
+    pub async fn invalidate<Q>(&self, key: &Q) -> Result<Delivery, Error>
+    where
+        K: Borrow<Q>,
+        Q: ToOwned<Owned: Into<K>> + Sync + ?Sized,
+    {
+        let key = key.to_owned().into();
+        self.0.write([Write::Invalidate(key)]).await
+    }
+
+    /// [`invalidate`](Self::invalidate) for many keys, pipelined.
+    ///
+    /// # Errors
+    ///
+    /// The first key that could not be used. The others are invalidated.
+    pub fn invalidate_many<I>(
+        &self,
+        keys: I,
+    ) -> impl Future<Output = Result<Delivery, Error>> + Send + use<'_, K, V, I>
+    where
+        I: IntoIterator<Item = K>,
+    {
+        self.0.write(keys.into_iter().map(Write::Invalidate).collect::<Vec<_>>())
+    }
+
+    /// Tells every instance that these keys now exist: the [Bloom filter](crate::BloomFilter) lets
+    /// them through, and a remembered absence ends. Any cached value for them is invalidated.
+    ///
+    /// # Errors
+    ///
+    /// As for [`invalidate_many`](Self::invalidate_many).
+    pub fn announce<I>(
+        &self,
+        keys: I,
+    ) -> impl Future<Output = Result<Delivery, Error>> + Send + use<'_, K, V, I>
+    where
+        I: IntoIterator<Item = K>,
+    {
+        self.invalidate_many(keys)
+    }
+
+    /// Invalidates every value that has this [tag](Builder::tags), in constant time.
+    ///
+    /// # Errors
+    ///
+    /// Redis's ACL forbids the write.
+    pub async fn invalidate_tag(&self, tag: &str) -> Result<Delivery, Error> {
+        self.0.write([Write::Tag(tag.to_owned())]).await
+    }
+
+    /// Invalidates every entry of this cache, in constant time.
+    ///
+    /// # Errors
+    ///
+    /// Redis's ACL forbids the write.
+    pub async fn clear(&self) -> Result<Delivery, Error> {
+        self.0.write([Write::Clear]).await
+    }
+
+    /// Switches this instance between strict and stale serving, as in an incident.
+    pub fn set_strict(&self, strict: bool) {
+        self.0.policy.strict.store(strict, Ordering::Release);
+    }
+
+    /// Sets the TTL of this instance's later loads and sets. Cached values keep their deadlines,
+    /// and a [`ttl_with`](Builder::ttl_with) function still has the last word.
+    ///
+    /// # Errors
+    ///
+    /// `ttl` is zero.
+    pub fn set_ttl(&self, ttl: Duration) -> Result<(), Error> {
+        Error::require(!ttl.is_zero(), "ttl", NOT_ZERO)?;
+        self.0.policy.ttl.store(ttl);
+        Ok(())
+    }
+
+    /// Rebuilds the [Bloom filter](crate::BloomFilter) now. The old one answers meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// The cache has no filter, or its key stream failed.
+    pub async fn rebuild_filter(&self) -> Result<(), Error> {
+        self.0.rebuild_filter().await
+    }
+
+    /// Connects to Redis, and waits until that has worked or failed. Calling it is optional, and
+    /// the cache works and keeps reconnecting whatever it returns.
+    ///
+    /// # Errors
+    ///
+    /// Why the link is not up: Redis is unreachable, too old, or refuses the password or the ACL.
+    pub async fn ready(&self) -> Result<(), Error> {
+        self.0.ready().await
+    }
+
+    /// Releases this cache's leases, sends its queued writes and stops its tasks. Loads in flight
+    /// still reach their callers; later calls fail. The link closes with its last cache.
+    pub async fn shutdown(&self) -> Shutdown<K> {
+        self.0.shutdown().await
+    }
+
+    /// A snapshot of this instance's counters and gauges.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// Subscribes to this instance's events from now on.
+    pub fn events(&self) -> Events<K> {
+        self.0.observer.events()
+    }
+
+    /// The name that the cache was built with.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+}
+
+fn once<K, V, F, E>(load: impl FnOnce() -> F) -> impl FnOnce() -> Result<Means<K, V>, Error>
+where
+    F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+    E: Into<BoxError>,
+{
+    || shielded("the loader", || Means::Once(boxed(load())))
+}
+
+impl<K, V> Clone for Cache<K, V> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K, V> fmt::Debug for Cache<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("name", &self.0.name).finish_non_exhaustive()
+    }
+}

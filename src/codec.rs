@@ -1,0 +1,211 @@
+//! How values become bytes in Redis.
+//!
+//! | Codec | Feature | Survives a changed type | Use it for |
+//! |---|---|---|---|
+//! | [`MessagePack`] (default) | | yes | any serde type |
+//! | `Json` | `json` | yes | values that people or other languages read |
+//! | `Bincode` | `bincode` | no: needs a schema version | the smallest encoding |
+//! | [`Raw`] | | | bytes that are already encoded |
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::error::BoxError;
+
+/// Turns values into bytes and back. Give one to [`redis_with_codec`](crate::Builder::redis_with_codec).
+///
+/// ```
+/// use herdless::{BoxError, Cache, Redis, codec::Codec};
+///
+/// struct Utf8;
+///
+/// impl Codec<String> for Utf8 {
+///     fn id(&self) -> u16 {
+///         256
+///     }
+///     fn encode(&self, value: &String, out: &mut Vec<u8>) -> Result<(), BoxError> {
+///         out.extend_from_slice(value.as_bytes());
+///         Ok(())
+///     }
+///     fn decode(&self, bytes: &[u8]) -> Result<String, BoxError> {
+///         Ok(str::from_utf8(bytes)?.to_owned())
+///     }
+/// }
+///
+/// let redis = Redis::open("redis://127.0.0.1")?;
+/// let pages: Cache<u64, String> = Cache::builder("pages").redis_with_codec(redis, Utf8).build()?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
+pub trait Codec<V>: Send + Sync + 'static {
+    /// Stored with each value, so that no codec is given another's bytes. Use 256 or above.
+    fn id(&self) -> u16;
+
+    /// Writes the value into `out`, which is empty.
+    ///
+    /// # Errors
+    ///
+    /// The value cannot be encoded. The error reaches the caller of `set`, so it should not quote
+    /// the value.
+    fn encode(&self, value: &V, out: &mut Vec<u8>) -> Result<(), BoxError>;
+
+    /// Reads a value from bytes, which may be anything.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are not a `V`. The cache counts that, and treats it as a miss.
+    fn decode(&self, bytes: &[u8]) -> Result<V, BoxError>;
+
+    /// True if a changed type can be misread with no error. The builder then insists on a
+    /// [schema version](crate::Builder::schema_version).
+    fn needs_schema_version(&self) -> bool {
+        false
+    }
+}
+
+/// The default codec: MessagePack with named fields, which survives added, removed and reordered
+/// fields. It nests up to 128 deep. Like JSON, it reads `Some(None)` back as `None`.
+///
+/// ```
+/// # use herdless::{Cache, Redis, codec::MessagePack};
+/// # let redis = Redis::open("redis://127.0.0.1")?;
+/// let names: Cache<u64, String> = Cache::builder("names").redis_with_codec(redis, MessagePack).build()?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MessagePack;
+
+impl MessagePack {
+    const MAX_DEPTH: usize = 128;
+
+    fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, BoxError> {
+        let mut reader = rmp_serde::Deserializer::from_read_ref(bytes).with_human_readable();
+        reader.set_max_depth(Self::MAX_DEPTH + 1);
+        Ok(T::deserialize(&mut reader)?)
+    }
+}
+
+impl<V: Serialize + DeserializeOwned> Codec<V> for MessagePack {
+    fn id(&self) -> u16 {
+        1
+    }
+
+    fn encode(&self, value: &V, out: &mut Vec<u8>) -> Result<(), BoxError> {
+        // serde buffers `flatten` and `untagged` content as human-readable, so a UUID or an
+        // address inside one is only read back if it was written that way.
+        Ok(value.serialize(
+            &mut rmp_serde::Serializer::new(out).with_struct_map().with_human_readable(),
+        )?)
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
+        // rmp-serde does not count enums towards its depth limit, but does when it skips them.
+        if bytes.len() > 2 * Self::MAX_DEPTH {
+            Self::read::<IgnoredAny>(bytes)?;
+        }
+        Self::read(bytes)
+    }
+}
+
+/// JSON, which nests up to 128 deep.
+///
+/// ```
+/// # use herdless::{Cache, Redis, codec::Json};
+/// # let redis = Redis::open("redis://127.0.0.1")?;
+/// let names: Cache<u64, String> = Cache::builder("names").redis_with_codec(redis, Json).build()?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
+#[cfg(feature = "json")]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Json;
+
+#[cfg(feature = "json")]
+impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
+    fn id(&self) -> u16 {
+        2
+    }
+
+    fn encode(&self, value: &V, out: &mut Vec<u8>) -> Result<(), BoxError> {
+        Ok(serde_json::to_writer(out, value)?)
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
+        Ok(serde_json::from_slice(bytes)?)
+    }
+}
+
+/// bincode 2: compact, but it can misread a changed type with no error. Raise the schema version
+/// with every change. It cannot read `flatten`, `tag`, `untagged` or skipped fields.
+///
+/// ```
+/// # use herdless::{Cache, Redis, codec::Bincode};
+/// # let redis = Redis::open("redis://127.0.0.1")?;
+/// let points: Cache<u64, (f32, f32)> =
+///     Cache::builder("points").redis_with_codec(redis, Bincode).schema_version(1).build()?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
+#[cfg(feature = "bincode")]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bincode;
+
+#[cfg(feature = "bincode")]
+impl Bincode {
+    fn read<V: DeserializeOwned, const LIMIT: usize>(bytes: &[u8]) -> Result<V, BoxError> {
+        let config = bincode::config::standard().with_limit::<LIMIT>();
+        match bincode::serde::decode_from_slice(bytes, config)? {
+            (value, read) if read == bytes.len() => Ok(value),
+            _ => Err("bytes are left over after the value".into()),
+        }
+    }
+}
+
+#[cfg(feature = "bincode")]
+impl<V: Serialize + DeserializeOwned> Codec<V> for Bincode {
+    fn id(&self) -> u16 {
+        3
+    }
+
+    fn encode(&self, value: &V, out: &mut Vec<u8>) -> Result<(), BoxError> {
+        bincode::serde::encode_into_std_write(value, out, bincode::config::standard())?;
+        Ok(())
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
+        // bincode allocates what a length prefix claims, up to a limit that must be a constant.
+        // One byte decodes to at most sixteen.
+        match bytes.len() {
+            ..0x1000 => Self::read::<V, 0x1_0000>(bytes),
+            0x1000..0x10_0000 => Self::read::<V, 0x100_0000>(bytes),
+            _ => Self::read::<V, 0x1000_0000>(bytes),
+        }
+    }
+
+    fn needs_schema_version(&self) -> bool {
+        true
+    }
+}
+
+/// Bytes as they are, for `Vec<u8>`, `Box<[u8]>`, `Arc<[u8]>` or `Bytes`.
+///
+/// ```
+/// # use herdless::{Cache, Redis, codec::Raw};
+/// # let redis = Redis::open("redis://127.0.0.1")?;
+/// let images: Cache<String, Vec<u8>> = Cache::builder("images").redis_with_codec(redis, Raw).build()?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Raw;
+
+impl<V: AsRef<[u8]> + From<Vec<u8>>> Codec<V> for Raw {
+    fn id(&self) -> u16 {
+        4
+    }
+
+    fn encode(&self, value: &V, out: &mut Vec<u8>) -> Result<(), BoxError> {
+        out.extend_from_slice(value.as_ref());
+        Ok(())
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
+        Ok(bytes.to_vec().into())
+    }
+}

@@ -1,0 +1,226 @@
+//! Keys and values as they move between the tiers, and as callers receive them.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::clock::{Clock, Time};
+
+/// A key's hash under one cache's random seed. It is computed once for each call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct KeyHash(pub(crate) u64);
+
+/// A key that missed, shared by its callers, its flight and its fill.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Key<K> {
+    pub(crate) hash: KeyHash,
+    pub(crate) value: Arc<K>,
+}
+
+impl<K> Hash for Key<K> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.hash.hash(state);
+    }
+}
+
+/// A value, shared by L1 and every caller who holds it.
+pub(crate) struct Item<V> {
+    pub(crate) value: V,
+    pub(crate) tags: Box<[String]>,
+    pub(crate) loaded_at: Time,
+    pub(crate) clock: Clock,
+}
+
+/// A value, or `None` for "does not exist".
+pub(crate) type Content<V> = Option<Arc<Item<V>>>;
+
+/// Absence has no tags.
+pub(crate) fn tags_of<V>(content: &Content<V>) -> &[String] {
+    content.as_ref().map_or(&[], |item| &item.tags)
+}
+
+/// Fixed when a value is loaded, and never extended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Deadlines<T = Time> {
+    pub(crate) loaded_at: T,
+    /// From here on, a read reloads it in the background.
+    pub(crate) refresh_at: T,
+    pub(crate) fresh_until: T,
+    pub(crate) stale_until: T,
+}
+
+#[cfg(feature = "redis")]
+impl<T: Copy> Deadlines<T> {
+    pub(crate) fn map<U>(&self, convert: impl Fn(T) -> U) -> Deadlines<U> {
+        Deadlines {
+            loaded_at: convert(self.loaded_at),
+            refresh_at: convert(self.refresh_at),
+            fresh_until: convert(self.fresh_until),
+            stale_until: convert(self.stale_until),
+        }
+    }
+}
+
+impl Deadlines {
+    /// How long either tier may keep the value. Zero means that it is not cached.
+    pub(crate) fn span(&self) -> Duration {
+        self.stale_until.since(self.loaded_at)
+    }
+}
+
+/// One result of a load or a `set`.
+pub(crate) struct Record<V> {
+    pub(crate) content: Content<V>,
+    pub(crate) deadlines: Deadlines,
+}
+
+impl<V> Clone for Record<V> {
+    fn clone(&self) -> Self {
+        Self { content: self.content.clone(), deadlines: self.deadlines }
+    }
+}
+
+/// What a fill is looking for, which decides whether a stored value will do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Want {
+    /// Any fresh value.
+    Fresh,
+    /// A value that is not due for a refresh, and is younger than this.
+    Young(Duration),
+    /// A new load, whatever is stored.
+    Reload,
+}
+
+impl Want {
+    /// The moment from which a value with these deadlines no longer does.
+    pub(crate) fn met_until(self, deadlines: &Deadlines) -> Time {
+        match self {
+            Self::Fresh => deadlines.fresh_until,
+            Self::Young(age) => deadlines.refresh_at.min(deadlines.loaded_at + age),
+            Self::Reload => Time::LONG_AGO,
+        }
+    }
+}
+
+/// Where a call found its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Source {
+    /// This process's memory.
+    L1,
+    /// Redis.
+    L2,
+    /// The loader, run for this call or for one that it was merged with.
+    Origin,
+    /// The [fallback function](crate::Builder::fallback).
+    Fallback,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Freshness {
+    Fresh,
+    Stale,
+}
+
+/// A shared value from a cache. It derefs to `V`, serialises as `V`, and is cheap to clone.
+///
+/// `Debug` leaves the value out, so that it cannot reach a log by accident.
+///
+/// ```
+/// # use herdless::{Cache, Source};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+/// let cache = Cache::builder("names").build()?;
+/// cache.set(1, String::from("Ada")).await?;
+///
+/// let name = cache.get_cached(&1).await?.expect("just set");
+/// assert_eq!(name.len(), 3);
+/// assert_eq!(name.source(), Source::L1);
+/// assert!(!name.is_stale() && name.age().as_secs() < 60);
+/// # Ok(()) }
+/// ```
+pub struct Cached<V> {
+    item: Arc<Item<V>>,
+    source: Source,
+    freshness: Freshness,
+}
+
+impl<V> Cached<V> {
+    #[inline]
+    pub(crate) fn new(item: Arc<Item<V>>, source: Source, freshness: Freshness) -> Self {
+        Self { item, source, freshness }
+    }
+
+    /// True if the value was not known to be current when it was read: it was past its TTL, Redis
+    /// was out of reach, or it came from the fallback function.
+    pub fn is_stale(&self) -> bool {
+        self.freshness == Freshness::Stale
+    }
+
+    /// The time since the value was loaded or set, on whichever instance that was.
+    pub fn age(&self) -> Duration {
+        self.item.clock.now().since(self.item.loaded_at)
+    }
+
+    /// Where the call found the value.
+    pub fn source(&self) -> Source {
+        self.source
+    }
+}
+
+impl<V> Clone for Cached<V> {
+    fn clone(&self) -> Self {
+        Self::new(self.item.clone(), self.source, self.freshness)
+    }
+}
+
+impl<V> Deref for Cached<V> {
+    type Target = V;
+    #[inline]
+    fn deref(&self) -> &V {
+        &self.item.value
+    }
+}
+
+impl<V> AsRef<V> for Cached<V> {
+    fn as_ref(&self) -> &V {
+        self
+    }
+}
+
+impl<V: serde::Serialize> serde::Serialize for Cached<V> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.item.value.serialize(serializer)
+    }
+}
+
+impl<V> fmt::Debug for Cached<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cached")
+            .field("source", &self.source)
+            .field("stale", &self.is_stale())
+            .field("age", &self.age())
+            .finish_non_exhaustive()
+    }
+}
+
+/// How far a write has got when its call returns. It has always taken effect on this instance.
+///
+/// ```
+/// # use herdless::{Cache, Delivery};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+/// # let cache: Cache<u64, String> = Cache::builder("names").build()?;
+/// if cache.invalidate(&1).await? == Delivery::Queued {
+///     eprintln!("other instances will hear of this when Redis is back");
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Delivery {
+    /// Redis has it, or there is no Redis.
+    Confirmed,
+    /// Redis did not confirm it. It is replayed, as an invalidation, when Redis is back.
+    Queued,
+}

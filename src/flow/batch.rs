@@ -1,0 +1,138 @@
+//! A read of many keys: the steps of a single read, with the misses sharing one fill.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+
+use super::job::Purpose;
+use super::read::{Boarding, Look, Seen};
+use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
+use crate::entry::{Cached, Key, Want};
+use crate::error::Error;
+use crate::origin::Loader;
+
+/// Enough to overlap Redis with the origin, and few enough to leave room in the origin's queue.
+const CHUNKS_AT_ONCE: usize = 4;
+
+type Miss<K> = (Key<K>, Option<Seen>);
+
+/// How a batch's answers are kept.
+pub(crate) trait Gather<K, V>: Sized {
+    fn with_capacity(keys: usize) -> Self;
+    /// An error ends the call. Fills that have begun go on.
+    fn add(&mut self, key: K, answer: Answer<V>) -> Result<(), Error>;
+}
+
+/// Stops at the first error.
+impl<K: AnyKey, V> Gather<K, V> for HashMap<K, Cached<V>> {
+    fn with_capacity(keys: usize) -> Self {
+        Self::with_capacity(keys)
+    }
+
+    #[inline]
+    fn add(&mut self, key: K, answer: Answer<V>) -> Result<(), Error> {
+        if let Some(value) = answer? {
+            self.insert(key, value);
+        }
+        Ok(())
+    }
+}
+
+/// Keeps each key's own result.
+impl<K: AnyKey, V> Gather<K, V> for HashMap<K, Answer<V>> {
+    fn with_capacity(keys: usize) -> Self {
+        Self::with_capacity(keys)
+    }
+
+    #[inline]
+    fn add(&mut self, key: K, answer: Answer<V>) -> Result<(), Error> {
+        self.insert(key, answer);
+        Ok(())
+    }
+}
+
+impl<K: AnyKey, V: AnyValue> Core<K, V> {
+    pub(crate) async fn read_many<G: Gather<K, V>>(
+        self: &Arc<Self>,
+        keys: Vec<K>,
+        loader: &Loader<K, V>,
+    ) -> Result<G, Error> {
+        let mut answers = G::with_capacity(keys.len());
+        let mut rest = Vec::new();
+        for key in keys {
+            let hash = self.l1.hash(&key);
+            match self.hit(hash, &key) {
+                Some(hit) => answers.add(key, Ok(hit))?,
+                None => rest.push(Key { hash, value: Arc::new(key) }),
+            }
+        }
+        if rest.is_empty() {
+            return Ok(answers);
+        }
+        self.start()?;
+        let mut distinct = foldhash::HashSet::default();
+        rest.retain(|key| distinct.insert(key.clone()));
+        drop(distinct);
+        let chunks = rest.chunks(self.origin.max_batch_size).map(<[_]>::to_vec).collect::<Vec<_>>();
+        let mut chunks = stream::iter(chunks)
+            .map(|chunk| self.read_chunk(chunk, loader))
+            .buffer_unordered(CHUNKS_AT_ONCE);
+        while let Some(chunk) = chunks.next().await {
+            for (key, answer) in chunk {
+                answers.add(K::clone(&key.value), answer)?;
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Each chunk has a load timeout of its own.
+    async fn read_chunk(
+        self: &Arc<Self>,
+        keys: Vec<Key<K>>,
+        loader: &Loader<K, V>,
+    ) -> Vec<(Key<K>, Answer<V>)> {
+        let means = || Ok(Means::Shared(loader.clone()));
+        let mut answers = Vec::with_capacity(keys.len());
+        let (mut misses, mut reloads) = (Vec::<Miss<K>>::new(), Vec::new());
+        for key in keys {
+            match self.look(key.hash, &*key.value, Mode::Normal) {
+                Look::Answer(answer, reload) => {
+                    reloads.extend(reload.and_then(|born| {
+                        self.background_job(key.clone(), Want::Young(Duration::MAX), Some(born)).1
+                    }));
+                    answers.push((key, Ok(answer)));
+                }
+                Look::Miss(seen) => match self.turns_away(&key, seen) {
+                    Ok(false) => misses.push((key, seen)),
+                    verdict => answers.push((key, verdict.map(|_| None))),
+                },
+            }
+        }
+        self.launch(reloads, means(), Purpose::Background);
+        let call = self.call(Mode::Normal);
+        while !misses.is_empty() {
+            let (mut seats, mut jobs) =
+                (Vec::with_capacity(misses.len()), Vec::with_capacity(misses.len()));
+            for (key, seen) in misses.drain(..) {
+                match self.board(&key, &call, seen) {
+                    Boarding::Answered(answer) => answers.push((key, answer)),
+                    Boarding::Seated(seat, job) => {
+                        seats.push((key, seen, seat));
+                        jobs.extend(job);
+                    }
+                }
+            }
+            self.launch(jobs, means(), Purpose::Caller(call.deadline));
+            // The flights run by themselves and the deadlines are fixed, so waiting in turn is no slower.
+            for (key, seen, seat) in seats {
+                match self.follow(&key, seat, &call).await {
+                    Some(answer) => answers.push((key, answer)),
+                    None => misses.push((key, seen)),
+                }
+            }
+        }
+        answers
+    }
+}

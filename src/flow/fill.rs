@@ -1,0 +1,205 @@
+//! The one fill: Redis, the lease, the origin and the commit, in that order.
+//!
+//! It serves foreground, background, warm-up and batch loads alike. A single key is a batch of one.
+
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::job::{Job, Purpose};
+use super::{AnyKey, AnyValue, Core};
+use crate::clock::{Time, deadline_after};
+use crate::entry::Source;
+use crate::error::Error;
+use crate::l1::{Admission, Ticket};
+use crate::observe::Counter;
+use crate::origin::{Load, Loader};
+
+/// How a fill reaches the origin.
+pub(crate) enum Means<K, V> {
+    /// The future of one `get_with`, for a fill of one key.
+    Once(Load<V>),
+    Shared(Loader<K, V>),
+}
+
+/// A job that has its value from the origin.
+pub(super) struct Loaded<K: AnyKey, V> {
+    pub(super) job: Job<K, V>,
+    pub(super) ticket: Ticket,
+    pub(super) admission: Admission<V>,
+}
+
+impl<K: AnyKey, V: AnyValue> Core<K, V> {
+    /// Runs the fill in a task of its own, so that no caller's cancellation stops it.
+    pub(super) fn launch(
+        self: &Arc<Self>,
+        jobs: Vec<Job<K, V>>,
+        means: Result<Means<K, V>, Error>,
+        purpose: Purpose,
+    ) {
+        if jobs.is_empty() {
+            return;
+        }
+        let means = match means {
+            Ok(means) => means,
+            Err(error) => return jobs.into_iter().for_each(|job| self.fail(job, error.clone())),
+        };
+        let (cache, keys) = (&*self.name, jobs.len());
+        let (span, deadline) = match purpose {
+            Purpose::Caller(deadline) => {
+                (tracing::info_span!("herdless.fill", cache, keys).or_current(), deadline)
+            }
+            Purpose::Background => {
+                // Linked and not a child, or the caller's span would stay open after its answer.
+                let span = tracing::info_span!(parent: None, "herdless.refresh", cache, keys);
+                span.follows_from(tracing::Span::current());
+                (span, deadline_after(self.policy.load_timeout))
+            }
+        };
+        tokio::spawn(self.clone().fill(jobs, means, deadline).instrument(span));
+    }
+
+    async fn fill(self: Arc<Self>, jobs: Vec<Job<K, V>>, means: Means<K, V>, deadline: Instant) {
+        #[cfg(feature = "redis")]
+        let jobs = match &self.l2 {
+            Some(l2) => Box::pin(self.consult_redis(l2, jobs, &means.shared(), deadline)).await,
+            None => jobs,
+        };
+        self.load(jobs, means, deadline).await;
+    }
+
+    /// Ends the jobs that Redis can answer, and returns those that are to be loaded.
+    #[cfg(feature = "redis")]
+    async fn consult_redis(
+        self: &Arc<Self>,
+        l2: &crate::l2::L2<K, V>,
+        jobs: Vec<Job<K, V>>,
+        loader: &Option<Loader<K, V>>,
+        deadline: Instant,
+    ) -> Vec<Job<K, V>> {
+        let mut pending = self.address_jobs(l2, jobs);
+        let mut pauses = super::shared::poll_pauses();
+        let mut to_load = Vec::new();
+        loop {
+            let round = self.claim_round(l2, pending, deadline).await;
+            to_load.extend(round.to_load);
+            pending = round.pending;
+            if pending.is_empty() {
+                return to_load;
+            }
+            // What was won is loaded before any wait, so that two batches which each hold part of
+            // the other's leases cannot deadlock.
+            if let Some(loader) = loader.as_ref().filter(|_| !to_load.is_empty()) {
+                let (core, jobs, means) =
+                    (self.clone(), std::mem::take(&mut to_load), Means::Shared(loader.clone()));
+                tokio::spawn(
+                    async move { core.load(jobs, means, deadline).await }.in_current_span(),
+                );
+            }
+            let until = deadline_after(pauses.next().unwrap_or_default()).min(deadline);
+            if !round.rivals.is_empty() && l2.space.wait_for(&round.rivals, until).await.is_err() {
+                to_load.extend(pending.into_iter().map(|pending| pending.without_redis()));
+                return to_load;
+            }
+            if Instant::now() >= deadline {
+                pending.into_iter().for_each(|pending| self.fail(pending.job, Error::timeout()));
+                return to_load;
+            }
+        }
+    }
+
+    async fn load(&self, jobs: Vec<Job<K, V>>, means: Means<K, V>, deadline: Instant) {
+        // Tickets are taken anew, so that an invalidation from before the load does not void it.
+        let mut begun: Vec<_> = jobs.into_iter().filter_map(|job| self.begin(job)).collect();
+        let started = self.clock.now();
+        match means {
+            _ if begun.is_empty() => {}
+            Means::Once(load) => {
+                let value = self
+                    .origin
+                    .call_once(std::slice::from_ref(begun[0].0.pilot.shared()), deadline, load)
+                    .await;
+                self.conclude(begun, value.map(|value| [value]), started).await;
+            }
+            Means::Shared(Loader::Single(loader)) => {
+                let load_one = async |(job, ticket): (Job<K, V>, Ticket)| {
+                    let load = || async { loader(K::clone(&job.key().value)).await };
+                    let value = self
+                        .origin
+                        .call(std::slice::from_ref(job.pilot.shared()), deadline, load)
+                        .await;
+                    self.conclude(vec![(job, ticket)], value.map(|value| [value]), started).await;
+                };
+                match begun.len() {
+                    1 => load_one(begun.swap_remove(0)).await,
+                    _ => {
+                        begun
+                            .into_iter()
+                            .map(load_one)
+                            .collect::<FuturesUnordered<_>>()
+                            .collect()
+                            .await
+                    }
+                }
+            }
+            Means::Shared(Loader::Batch(batcher)) => {
+                let (keys, demands) = begun
+                    .iter()
+                    .map(|(job, _)| (K::clone(&job.key().value), job.pilot.shared().clone()))
+                    .unzip();
+                let values = Box::pin(batcher.load(&self.origin, keys, demands, deadline)).await;
+                self.conclude(begun, values, started).await;
+            }
+        }
+    }
+
+    /// Takes what the origin gave to Redis, to L1 and to the waiters.
+    async fn conclude(
+        &self,
+        begun: Vec<(Job<K, V>, Ticket)>,
+        values: Result<impl IntoIterator<Item = Option<V>>, Error>,
+        started: Time,
+    ) {
+        let load_time = self.clock.now().since(started);
+        let values = match values {
+            Ok(values) => values,
+            Err(error) => {
+                return begun.into_iter().for_each(|(job, _)| self.fail(job, error.clone()));
+            }
+        };
+        let seal = |((job, ticket), value): ((Job<K, V>, Ticket), Option<V>)| {
+            self.observer.counters.add(Counter::AbsentLoads, value.is_none().into());
+            let key = &*job.key().value;
+            match self.seal(key, value, None, load_time).and_then(|record| self.admit(key, record))
+            {
+                Ok(admission) => Some(Loaded { job, ticket, admission }),
+                Err(error) => {
+                    self.fail(job, error);
+                    None
+                }
+            }
+        };
+        let loaded: Vec<_> = begun.into_iter().zip(values).filter_map(seal).collect();
+        #[cfg(feature = "redis")]
+        let loaded = match &self.l2 {
+            Some(l2) => Box::pin(self.commit(l2, loaded)).await,
+            None => loaded,
+        };
+        for Loaded { job, ticket, admission } in loaded {
+            self.succeed(job, &ticket, admission, Source::Origin);
+        }
+    }
+}
+
+#[cfg(feature = "redis")]
+impl<K, V> Means<K, V> {
+    fn shared(&self) -> Option<Loader<K, V>> {
+        match self {
+            Self::Once(_) => None,
+            Self::Shared(loader) => Some(loader.clone()),
+        }
+    }
+}

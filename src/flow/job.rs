@@ -1,0 +1,152 @@
+//! One key's part in a fill, and the ways in which it ends.
+
+use tokio::time::Instant;
+
+use super::{AnyKey, AnyValue, Core};
+use crate::entry::{Key, Record, Source, Want};
+use crate::error::Error;
+use crate::flight::{Arrival, Pilot};
+use crate::l1::{Admission, Seq, Standing, Ticket};
+use crate::observe::{Counter, Event};
+use crate::origin::Demand;
+
+/// Dropping it frees all that it holds: the lease, and then the flight's slot.
+pub(super) struct Job<K: AnyKey, V> {
+    #[cfg(feature = "redis")]
+    pub(super) lease: Option<crate::l2::Lease>,
+    pub(super) pilot: Pilot<Key<K>, Outcome<V>, Demand>,
+    pub(super) want: Want,
+    /// The L1 entry that the fill is to replace.
+    seen: Option<Seq>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// The fill ends by this caller's deadline.
+    Caller(Instant),
+    Background,
+}
+
+pub(super) type Outcome<V> = Result<Filled<V>, Error>;
+
+pub(super) struct Filled<V> {
+    pub(super) record: Record<V>,
+    pub(super) source: Source,
+    pub(super) want: Want,
+    /// The number of the ticket under which it was read or loaded.
+    pub(super) began: Seq,
+    /// False if an invalidation overtook it. Then only callers from before `began` may have it.
+    pub(super) kept: bool,
+}
+
+impl<V> Clone for Filled<V> {
+    fn clone(&self) -> Self {
+        Self { record: self.record.clone(), ..*self }
+    }
+}
+
+impl<K: AnyKey, V> Job<K, V> {
+    pub(super) fn new(
+        pilot: Pilot<Key<K>, Outcome<V>, Demand>,
+        want: Want,
+        seen: Option<Seq>,
+    ) -> Self {
+        Self {
+            #[cfg(feature = "redis")]
+            lease: None,
+            pilot,
+            want,
+            seen,
+        }
+    }
+
+    pub(super) fn key(&self) -> &Key<K> {
+        self.pilot.key()
+    }
+
+    fn land(self, outcome: Outcome<V>) {
+        #[cfg(feature = "redis")]
+        drop(self.lease);
+        self.pilot.land(outcome);
+    }
+}
+
+impl<K: AnyKey, V: AnyValue> Core<K, V> {
+    /// The key's flight, with its job if there was none yet.
+    pub(super) fn background_job(
+        &self,
+        key: Key<K>,
+        want: Want,
+        seen: Option<Seq>,
+    ) -> (Arrival<Outcome<V>>, Option<Job<K, V>>) {
+        let joined = self.work.flights.join(key);
+        let job = joined.pilot.map(|pilot| Job::new(pilot, want, seen));
+        self.observer.counters.add(Counter::Refreshes, job.is_some().into());
+        (joined.arrival, job)
+    }
+
+    /// Takes a ticket, unless L1 has been filled since the job's caller looked, which ends the job.
+    /// The ticket comes first, so a `set` either shows here or revokes it.
+    pub(super) fn begin(&self, job: Job<K, V>) -> Option<(Job<K, V>, Ticket)> {
+        let key = job.key();
+        let ticket = self.l1.ticket(key.hash);
+        let now = self.clock.now();
+        let filled = self.l1.inspect(key.hash, &*key.value, now, |entry, standing| {
+            let new = Some(entry.born) != job.seen && standing != Standing::Unverified;
+            let will_do = now < entry.hit_until && now < job.want.met_until(&entry.deadlines);
+            (new && will_do)
+                .then(|| Record { content: entry.content.clone(), deadlines: entry.deadlines })
+        });
+        let Some(record) = filled else { return Some((job, ticket)) };
+        let want = job.want;
+        job.land(Ok(Filled {
+            record,
+            source: Source::L1,
+            want,
+            began: ticket.issued(),
+            kept: true,
+        }));
+        None
+    }
+
+    /// Stores the result in L1 if the ticket still holds, and gives it to the waiters.
+    pub(super) fn succeed(
+        &self,
+        job: Job<K, V>,
+        ticket: &Ticket,
+        admission: Admission<V>,
+        source: Source,
+    ) {
+        let kept = self.l1.store(job.key(), ticket, &admission);
+        self.hand_over(job, ticket, admission.record, source, kept);
+    }
+
+    pub(super) fn hand_over(
+        &self,
+        job: Job<K, V>,
+        ticket: &Ticket,
+        record: Record<V>,
+        source: Source,
+        kept: bool,
+    ) {
+        if !kept && source == Source::Origin {
+            self.observer.count(Counter::RefusedCommits);
+        }
+        let want = job.want;
+        job.land(Ok(Filled { record, source, want, began: ticket.issued(), kept }));
+    }
+
+    /// The error is not cached, but reloads of the entry that covers for it back off.
+    pub(super) fn fail(&self, job: Job<K, V>, error: Error) {
+        let (key, now) = (job.key(), self.clock.now());
+        self.l1.inspect(key.hash, &*key.value, now, |entry, _| {
+            entry.note_failed_reload(now);
+            Some(())
+        });
+        if matches!(job.want, Want::Young(_)) {
+            self.observer
+                .emit(Event::RefreshFailed { key: K::clone(&key.value), error: error.clone() });
+        }
+        job.land(Err(error));
+    }
+}

@@ -1,0 +1,178 @@
+//! What happens, in order. This is the only module that knows of all the parts.
+
+mod batch;
+mod fill;
+mod job;
+mod plan;
+mod read;
+#[cfg(feature = "redis")]
+mod shared;
+mod upkeep;
+mod warm;
+mod write;
+
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+pub(crate) use self::fill::Means;
+use self::job::Outcome;
+pub(crate) use self::read::{Answer, Mode};
+pub use self::upkeep::{Shutdown, Undelivered};
+use self::warm::WarmKeys;
+pub use self::warm::WarmUp;
+pub(crate) use self::write::Write;
+use crate::clock::Clock;
+use crate::daemon::Daemon;
+use crate::entry::{Item, Key, Record};
+use crate::error::{Error, shielded};
+use crate::flight::Flights;
+use crate::guard::Bloom;
+use crate::l1::{Admission, L1};
+#[cfg(feature = "redis")]
+use crate::l2::L2;
+use crate::observe::{Observer, Stats};
+use crate::origin::{Demand, Loader, Origin};
+use crate::policy::Policy;
+
+/// Shorthand for the bounds on a key.
+pub(crate) trait AnyKey: Hash + Eq + Clone + Send + Sync + 'static {}
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> AnyKey for K {}
+
+/// Shorthand for the bounds on a value.
+pub(crate) trait AnyValue: Send + Sync + 'static {}
+impl<V: Send + Sync + 'static> AnyValue for V {}
+
+/// One cache on one instance, shared by its handles and its fills.
+pub(crate) struct Core<K, V> {
+    pub(crate) name: Arc<str>,
+    pub(crate) clock: Clock,
+    pub(crate) policy: Policy,
+    pub(crate) hooks: Hooks<K, V>,
+    pub(crate) loader: Option<Loader<K, V>>,
+    pub(crate) bloom: Option<Arc<Bloom<K>>>,
+    pub(crate) l1: L1<K, V>,
+    #[cfg(feature = "redis")]
+    pub(crate) l2: Option<L2<K, V>>,
+    pub(crate) origin: Arc<Origin<K>>,
+    pub(crate) observer: Arc<Observer<K>>,
+    pub(crate) work: Work<K, V>,
+}
+
+/// What is going on in a cache.
+pub(crate) struct Work<K, V> {
+    flights: Flights<Key<K>, Outcome<V>, Demand>,
+    warm: Arc<WarmKeys<K>>,
+    upkeep: Daemon<()>,
+    closed: AtomicBool,
+}
+
+impl<K: AnyKey, V: AnyValue> Work<K, V> {
+    pub(crate) fn new() -> Self {
+        Self {
+            flights: Flights::new(),
+            warm: Arc::new(WarmKeys::new()),
+            upkeep: Daemon::new(),
+            closed: AtomicBool::new(false),
+        }
+    }
+}
+
+type Hook<A, B, T> = Option<Box<dyn Fn(&A, &B) -> T + Send + Sync>>;
+type Validator<K> = Option<Box<dyn Fn(&K) -> bool + Send + Sync>>;
+
+/// The user's functions. None is called under a lock, and each call is shielded from panics.
+pub(crate) struct Hooks<K, V> {
+    pub(crate) weigher: Hook<K, V, u32>,
+    pub(crate) tags: Hook<K, V, Vec<String>>,
+    pub(crate) ttl: Hook<K, V, Duration>,
+    pub(crate) fallback: Hook<K, Error, Option<V>>,
+    pub(crate) validator: Validator<K>,
+}
+
+impl<K, V> Default for Hooks<K, V> {
+    fn default() -> Self {
+        Self { weigher: None, tags: None, ttl: None, fallback: None, validator: None }
+    }
+}
+
+impl<K: AnyKey, V: AnyValue> Core<K, V> {
+    fn is_closed(&self) -> bool {
+        self.work.closed.load(Ordering::Acquire)
+    }
+
+    fn accepts(&self, key: &K) -> Result<bool, Error> {
+        self.hooks
+            .validator
+            .as_ref()
+            .map_or(Ok(true), |accepts| shielded("the key validator", || accepts(key)))
+    }
+
+    /// Gives a new value its tags and its deadlines.
+    fn seal(
+        &self,
+        key: &K,
+        value: Option<V>,
+        ttl: Option<Duration>,
+        load_time: Duration,
+    ) -> Result<Record<V>, Error> {
+        let now = self.clock.now();
+        let Some(value) = value else {
+            return Ok(Record {
+                content: None,
+                deadlines: self.policy.for_absence(now, load_time),
+            });
+        };
+        let ttl = match (ttl, &self.hooks.ttl) {
+            (Some(ttl), _) => ttl,
+            (None, Some(ttl)) => shielded("the `ttl_with` function", || ttl(key, &value))?,
+            (None, None) => self.policy.ttl.load(),
+        };
+        let tags = match &self.hooks.tags {
+            Some(tags) => shielded("the `tags` function", || tags(key, &value))?.into(),
+            None => Box::default(),
+        };
+        let item = Item { value, tags, loaded_at: now, clock: self.clock.clone() };
+        Ok(Record {
+            content: Some(Arc::new(item)),
+            deadlines: self.policy.for_value(now, ttl, load_time),
+        })
+    }
+
+    fn admit(&self, key: &K, record: Record<V>) -> Result<Admission<V>, Error> {
+        let weight = match (&self.hooks.weigher, &record.content) {
+            // Entries of no weight would never be evicted.
+            (Some(weigh), Some(item)) => {
+                shielded("the weigher", || weigh(key, &item.value))?.max(1)
+            }
+            _ => 1,
+        };
+        let hit_until = self.policy.hit_until(|| self.clock.now(), &record.deadlines);
+        Ok(Admission { record, weight, hit_until })
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.observer.snapshot();
+        let now = self.clock.now();
+        let (entries, weight) = self.l1.size();
+        let (running, queued) = self.origin.limit.usage();
+        stats.l1_entries = entries as u64;
+        stats.l1_weight = weight;
+        stats.flights = self.work.flights.len() as u64;
+        stats.running_loads = running as u64;
+        stats.queued_loads = queued as u64;
+        stats.breaker = self.origin.breaker_state();
+        stats.filter_active =
+            self.l1.is_live(now) && self.bloom.as_ref().is_some_and(|bloom| bloom.is_trusted(now));
+        #[cfg(feature = "redis")]
+        if let Some(L2 { space, .. }) = &self.l2 {
+            let (link, error) = space.link_state();
+            stats.link = link;
+            stats.last_link_error = error.map(|error| error.to_string());
+            stats.leases_held = space.leases_held() as u64;
+            stats.queued_writes = space.queued_writes() as u64;
+        }
+        stats
+    }
+}

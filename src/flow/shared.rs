@@ -1,0 +1,234 @@
+//! The steps of a read and a fill that talk to Redis. [`fill`](super::fill) puts them in order.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::time::Instant;
+
+use super::fill::Loaded;
+use super::job::Job;
+use super::plan::Staleness;
+use super::{Answer, AnyKey, AnyValue, Core, Mode};
+use crate::clock::Time;
+use crate::entry::{Cached, Freshness, Key, Record, Source, Want};
+use crate::flight::Delay;
+use crate::l1::{Standing, Ticket};
+use crate::l2::{self, Address, Ask, Commit, Fate, Intent, L2, Reach, Rival, Verdict};
+use crate::observe::Counter;
+
+/// An entry that changes under a fill this often in a row is given up on, and loaded into L1 only.
+const MAX_RESTARTS: u8 = 8;
+
+/// A job that Redis has not settled yet.
+pub(super) struct Pending<K: AnyKey, V> {
+    pub(super) job: Job<K, V>,
+    address: Address,
+    waited: bool,
+    restarts: u8,
+}
+
+pub(super) struct Round<K: AnyKey, V> {
+    pub(super) to_load: Vec<Job<K, V>>,
+    pub(super) pending: Vec<Pending<K, V>>,
+    /// Empty if some pending job can go again at once.
+    pub(super) rivals: Vec<Rival>,
+}
+
+/// When a waiter reads again with no notice, since a holder that has died tells no one.
+pub(super) fn poll_pauses() -> impl Iterator<Item = Duration> {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(125))
+        .with_max_delay(Duration::from_millis(250))
+        .without_max_times()
+        .with_jitter()
+        .build()
+}
+
+impl<K: AnyKey, V> Pending<K, V> {
+    /// Callers who have a stale value take it now. The load goes on for the others.
+    pub(super) fn without_redis(mut self) -> Job<K, V> {
+        self.job.pilot.announce(Delay::Setback);
+        self.job
+    }
+}
+
+impl<K: AnyKey, V: AnyValue> Core<K, V> {
+    pub(super) fn address_jobs(&self, l2: &L2<K, V>, jobs: Vec<Job<K, V>>) -> Vec<Pending<K, V>> {
+        let address = |job: Job<K, V>| match l2.address(&job.key().value) {
+            Ok(address) => Some(Pending { job, address, waited: false, restarts: 0 }),
+            Err(error) => {
+                self.fail(job, error);
+                None
+            }
+        };
+        jobs.into_iter().filter_map(address).collect()
+    }
+
+    pub(super) async fn claim_round(
+        &self,
+        l2: &L2<K, V>,
+        pending: Vec<Pending<K, V>>,
+        deadline: Instant,
+    ) -> Round<K, V> {
+        let mut round = Round { to_load: Vec::new(), pending: Vec::new(), rivals: Vec::new() };
+        // Before the tickets, since what it learns may void all earlier ones.
+        if l2.space.prepare().await.is_err() {
+            round.to_load.extend(pending.into_iter().map(Pending::without_redis));
+            return round;
+        }
+        let begin = |pending: Pending<K, V>| {
+            self.begin(pending.job).map(|(job, ticket)| (Pending { job, ..pending }, ticket))
+        };
+        let begun: Vec<_> = pending.into_iter().filter_map(begin).collect();
+        let asks: Vec<_> = begun
+            .iter()
+            .map(|(pending, _)| self.ask(pending.job.key(), &pending.address, pending.job.want))
+            .collect();
+        let until = Time::now() + deadline.saturating_duration_since(Instant::now());
+        let answers = l2.claim(&asks, Intent::Lease { until }).await;
+        for ((pending, ticket), answer) in begun.into_iter().zip(answers) {
+            self.apply(pending, &ticket, answer, &mut round);
+        }
+        if round.rivals.len() < round.pending.len() {
+            round.rivals.clear();
+        }
+        round
+    }
+
+    fn ask<'a>(&self, key: &Key<K>, address: &'a Address, want: Want) -> Ask<'a> {
+        let now = self.clock.now();
+        let has_copy = self.l1.inspect(key.hash, &*key.value, now, |entry, standing| {
+            (standing != Standing::Unverified
+                && entry.content.is_some()
+                && now < entry.deadlines.stale_until)
+                .then_some(())
+        });
+        Ask { address, want, takes_stale: has_copy.is_none() }
+    }
+
+    fn apply(
+        &self,
+        mut pending: Pending<K, V>,
+        ticket: &Ticket,
+        answer: l2::Answer<V>,
+        round: &mut Round<K, V>,
+    ) {
+        if answer.stale.is_some_and(|stale| self.copy(pending.job.key(), ticket, stale)) {
+            pending.job.pilot.announce(Delay::Progress);
+        }
+        if matches!(answer.verdict, Verdict::Won(_) | Verdict::Bypass) {
+            self.observer.count(Counter::L2Misses);
+        }
+        match answer.verdict {
+            Verdict::Found(record) => {
+                self.observer.count(Counter::L2Hits);
+                match self.admit(&pending.job.key().value, record) {
+                    Ok(admission) => self.succeed(pending.job, ticket, admission, Source::L2),
+                    Err(error) => self.fail(pending.job, error),
+                }
+            }
+            Verdict::Won(lease) => {
+                pending.job.lease = Some(lease);
+                round.to_load.push(pending.job);
+            }
+            Verdict::Held(rival) => {
+                self.observer.counters.add(Counter::LeaseWaits, (!pending.waited).into());
+                round.rivals.push(rival);
+                round.pending.push(Pending { waited: true, restarts: 0, ..pending });
+            }
+            Verdict::Again if pending.restarts < MAX_RESTARTS => {
+                round.pending.push(Pending { restarts: pending.restarts + 1, ..pending })
+            }
+            Verdict::Again | Verdict::Bypass => round.to_load.push(pending.job),
+            Verdict::Failed => round.to_load.push(pending.without_redis()),
+        }
+    }
+
+    fn copy(&self, key: &Key<K>, ticket: &Ticket, record: Record<V>) -> bool {
+        self.admit(&key.value, record).is_ok_and(|admission| self.l1.store(key, ticket, &admission))
+    }
+
+    /// Commits the loads that hold a lease, ends those that were overtaken, and returns the rest.
+    /// A load without a lease never commits: nothing would fence it.
+    pub(super) async fn commit(
+        &self,
+        l2: &L2<K, V>,
+        loaded: Vec<Loaded<K, V>>,
+    ) -> Vec<Loaded<K, V>> {
+        let (mut kept, mut committing, mut commits) =
+            (Vec::with_capacity(loaded.len()), Vec::new(), Vec::new());
+        for mut one in loaded {
+            let record = &one.admission.record;
+            match one
+                .job
+                .lease
+                .take()
+                .filter(|_| self.l1.honours(one.job.key(), &one.ticket, &record.content))
+            {
+                Some(lease) => {
+                    // A value that Redis cannot take still reaches its callers and L1.
+                    let value = l2.pack(record).unwrap_or_else(|_| {
+                        self.observer.count(Counter::EncodeFailures);
+                        None
+                    });
+                    let reach =
+                        if one.job.want == Want::Reload { Reach::Everyone } else { Reach::Waiters };
+                    commits.push(Commit { lease, value, reach });
+                    committing.push(one);
+                }
+                None => kept.push(one),
+            }
+        }
+        if !commits.is_empty() {
+            for (one, fate) in committing.into_iter().zip(l2.space.commit(commits).await) {
+                match fate {
+                    Fate::Refused => self.hand_over(
+                        one.job,
+                        &one.ticket,
+                        one.admission.record,
+                        Source::Origin,
+                        false,
+                    ),
+                    Fate::Stored | Fate::Unknown => kept.push(one),
+                }
+            }
+        }
+        kept
+    }
+
+    /// The part of a read that never loads which comes after L1.
+    pub(super) async fn read_shared(&self, l2: &L2<K, V>, key: &Key<K>) -> Answer<V> {
+        let address = l2.address(&key.value)?;
+        for _ in 0..MAX_RESTARTS {
+            if l2.space.prepare().await.is_err() {
+                break;
+            }
+            let ticket = self.l1.ticket(key.hash);
+            let Some(answer) =
+                l2.claim(&[self.ask(key, &address, Want::Fresh)], Intent::Read).await.pop()
+            else {
+                break;
+            };
+            match answer.verdict {
+                Verdict::Found(record) => {
+                    self.observer.count(Counter::L2Hits);
+                    self.copy(key, &ticket, record.clone());
+                    return Ok(record
+                        .content
+                        .map(|item| Cached::new(item, Source::L2, Freshness::Fresh)));
+                }
+                Verdict::Again => {}
+                Verdict::Failed => break,
+                Verdict::Bypass | Verdict::Won(_) | Verdict::Held(_) => {
+                    self.observer.count(Counter::L2Misses);
+                    let copied = answer.stale.is_some_and(|stale| self.copy(key, &ticket, stale));
+                    return Ok(copied
+                        .then(|| self.serve_now(key.hash, &*key.value, Mode::Normal))
+                        .flatten()
+                        .flatten());
+                }
+            }
+        }
+        Ok(self.stand_in(key, Mode::Normal, Staleness::RedisDown))
+    }
+}

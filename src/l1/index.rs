@@ -1,0 +1,258 @@
+//! The entries: moka decides which stay, and a lock-free index finds them.
+//!
+//! moka holds one [`Seat`] for each entry, which stands in for its key, and its eviction listener
+//! removes the entry in that very seat. So the index never holds what moka has let go.
+//! Callers serialise the changes to one key. The listener takes no lock and runs no key's code.
+
+use std::borrow::Borrow;
+use std::hash::{BuildHasherDefault, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use moka::notification::RemovalCause;
+use moka::policy::EvictionPolicy;
+use papaya::Equivalent;
+
+use super::Entry;
+use super::ledger::Seq;
+use crate::clock::Time;
+use crate::entry::{Key, KeyHash};
+
+/// moka hears of reads for this many rounds of upkeep after it last evicted for size.
+const PRESSURE_ROUNDS: u8 = 3;
+/// moka hears of each entry at most once in 2^22 ns, about 4 ms.
+const TICK_BITS: u32 = 22;
+
+type Map<K, V> = papaya::HashMap<Seated<K>, Entry<V>, BuildHasherDefault<Prehashed>>;
+type Seats = moka::sync::Cache<Seat, u32, BuildHasherDefault<Prehashed>>;
+
+pub(super) struct Index<K, V> {
+    shared: Arc<Shared<K, V>>,
+    values: Seats,
+    /// Apart from the values, so that a flood of unknown keys cannot push those out.
+    absences: Seats,
+}
+
+struct Shared<K, V> {
+    map: Map<K, V>,
+    pressure: AtomicU8,
+}
+
+/// It hashes as its key does, so moka's frequency sketch counts keys and not seats.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Seat {
+    hash: KeyHash,
+    number: Seq,
+}
+
+struct Seated<K> {
+    seat: Seat,
+    key: K,
+}
+
+struct Probe<'a, Q: ?Sized>(KeyHash, &'a Q);
+
+impl<K, V> Index<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Send + Sync + 'static,
+{
+    pub(super) fn new(max_weight: u64, max_absences: u64) -> Self {
+        let shared = Arc::new(Shared { map: Map::default(), pressure: AtomicU8::new(0) });
+        let seats = |capacity, policy, on_size: fn(&AtomicU8)| {
+            let shared = shared.clone();
+            moka::sync::Cache::builder()
+                .max_capacity(capacity)
+                .eviction_policy(policy)
+                .weigher(|_, weight| *weight)
+                .eviction_listener(move |seat: Arc<Seat>, _, cause| {
+                    if cause == RemovalCause::Size {
+                        on_size(&shared.pressure);
+                        shared.map.pin().remove(&*seat);
+                    }
+                })
+                .build_with_hasher(BuildHasherDefault::default())
+        };
+        let values = seats(max_weight, EvictionPolicy::tiny_lfu(), |pressure| {
+            // Hits read this cache line, so it is written only when it changes.
+            if pressure.load(Ordering::Relaxed) != PRESSURE_ROUNDS {
+                pressure.store(PRESSURE_ROUNDS, Ordering::Relaxed);
+            }
+        });
+        let absences = seats(max_absences, EvictionPolicy::lru(), |_| {});
+        Self { shared, values, absences }
+    }
+
+    /// Looks at a key's entry. With `read_at`, that counts as a use of it.
+    #[inline]
+    pub(super) fn find<Q, T>(
+        &self,
+        hash: KeyHash,
+        key: &Q,
+        read_at: Option<Time>,
+        look: impl FnOnce(&Entry<V>) -> Option<T>,
+    ) -> Option<T>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        let guard = self.shared.map.guard();
+        let (seated, entry) = self.shared.map.get_key_value(&Probe(hash, key), &guard)?;
+        if let Some(now) = read_at
+            && self.is_evicting()
+        {
+            self.report_read(seated.seat, entry, now);
+        }
+        look(entry)
+    }
+
+    #[inline]
+    fn is_evicting(&self) -> bool {
+        self.shared.pressure.load(Ordering::Relaxed) > 0
+    }
+
+    #[inline(never)]
+    fn report_read(&self, seat: Seat, entry: &Entry<V>, now: Time) {
+        let tick = (now.0 >> TICK_BITS) as u16;
+        if entry.reported.load(Ordering::Relaxed) != tick && entry.content.is_some() {
+            entry.reported.store(tick, Ordering::Relaxed);
+            self.values.get(&seat);
+        }
+    }
+
+    pub(super) fn insert(&self, key: &Key<K>, entry: Entry<V>) {
+        let map = self.shared.map.pin();
+        let (seats, weight) = (self.seats(&entry), entry.weight);
+        let held = map.get_key_value(&Probe(key.hash, &*key.value));
+        let (seat, seat_fits) = match held {
+            Some((seated, old)) if std::ptr::eq(self.seats(old), seats) => {
+                (seated.seat, old.weight == weight)
+            }
+            _ => {
+                if let Some((seated, old)) = held {
+                    self.unseat(seated.seat, old);
+                }
+                (Seat { hash: key.hash, number: entry.born }, false)
+            }
+        };
+        // The index comes first, since moka may reject the seat and notify at once.
+        let replaced = map.insert(Seated { seat, key: K::clone(&key.value) }, entry).is_some();
+        if !replaced && self.is_evicting() {
+            // Admission goes by how often a key was asked for, misses included.
+            seats.get(&seat);
+        }
+        // Without `replaced`, moka evicted the seat since we looked, and must be given it again.
+        if !(replaced && seat_fits) {
+            seats.insert(seat, weight);
+        }
+    }
+
+    pub(super) fn remove_if(&self, hash: KeyHash, key: &K, doomed: impl FnOnce(&Entry<V>) -> bool) {
+        let map = self.shared.map.pin();
+        if let Some((seated, entry)) = map.get_key_value(&Probe(hash, key))
+            && doomed(entry)
+        {
+            self.unseat(seated.seat, entry);
+        }
+    }
+
+    fn unseat(&self, seat: Seat, entry: &Entry<V>) {
+        self.shared.map.pin().remove(&seat);
+        self.seats(entry).invalidate(&seat);
+    }
+
+    fn seats(&self, entry: &Entry<V>) -> &Seats {
+        if entry.content.is_some() { &self.values } else { &self.absences }
+    }
+
+    /// Visits every entry, and lets other tasks run now and then.
+    pub(super) async fn scan(&self, mut visit: impl FnMut(KeyHash, &K, &Entry<V>)) {
+        let map = self.shared.map.pin_owned();
+        for (position, (seated, entry)) in map.iter().enumerate() {
+            visit(seated.seat.hash, &seated.key, entry);
+            if position % 128 == 127 {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// moka has no thread of its own, and hits on the index give it no chance to work.
+    pub(super) fn run_pending_tasks(&self) {
+        self.values.run_pending_tasks();
+        self.absences.run_pending_tasks();
+    }
+
+    pub(super) fn ease_pressure(&self) {
+        let ease = |rounds: u8| rounds.checked_sub(1);
+        let _ = self.shared.pressure.fetch_update(Ordering::Relaxed, Ordering::Relaxed, ease);
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.shared.map.len()
+    }
+
+    pub(super) fn weight(&self) -> u64 {
+        self.values.weighted_size()
+    }
+}
+
+/// Passes on a [`KeyHash`], which is already seeded and mixed.
+#[derive(Default)]
+struct Prehashed(u64);
+
+impl Hasher for Prehashed {
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+
+    #[inline]
+    fn write_u64(&mut self, hash: u64) {
+        self.0 = hash;
+    }
+
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("only a `KeyHash` is hashed");
+    }
+}
+
+impl Hash for Seat {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.hash.hash(state);
+    }
+}
+
+impl<K> Equivalent<Seated<K>> for Seat {
+    fn equivalent(&self, seated: &Seated<K>) -> bool {
+        *self == seated.seat
+    }
+}
+
+impl<K> Hash for Seated<K> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.seat.hash(state);
+    }
+}
+
+impl<K: Eq> PartialEq for Seated<K> {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl<K: Eq> Eq for Seated<K> {}
+
+impl<Q: ?Sized> Hash for Probe<'_, Q> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
+
+impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<Seated<K>> for Probe<'_, Q> {
+    #[inline]
+    fn equivalent(&self, seated: &Seated<K>) -> bool {
+        self.1 == seated.key.borrow()
+    }
+}

@@ -1,0 +1,177 @@
+//! The one connection that carries every cache's notices.
+//!
+//! Notices are handled inside the connection's task, in order with its replies. So once a `PING`
+//! is answered, every notice published before it was sent has been applied, and listeners may
+//! trust their entries for [`LIVENESS`] from the moment of sending.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
+use parking_lot::Mutex;
+use redis::{PushInfo, PushKind, Value};
+
+use super::audience::Listener;
+use super::dial::{Connection, within};
+use super::fault::{Fault, unavailable};
+use super::net::Net;
+use super::node::{Node, Session};
+use super::{heartbeat, reconnect_pauses};
+use crate::clock::{Time, deadline_after};
+use crate::error::{Error, ErrorKind};
+
+const LIVENESS: Duration = Duration::from_millis(1800);
+
+/// The listeners that hear each channel on this connection.
+type Hearers = Mutex<HashMap<Bytes, Arc<[Weak<dyn Listener>]>>>;
+
+pub(super) async fn keep_subscribed(net: &Net) {
+    let mut pauses = reconnect_pauses();
+    loop {
+        let (node, session) = choose_carrier(net).await;
+        let started = Time::now();
+        let fault = tokio::select! {
+            biased;
+            fault = carrier_lost(net, &node, &session) => fault,
+            Err(fault) = listen(net, &node) => fault,
+        };
+        drop(session);
+        net.audience.lost(&fault.error);
+        if Time::now().since(started) > Duration::from_secs(1) {
+            pauses = reconnect_pauses();
+        } else {
+            tokio::time::sleep(pauses.next().unwrap_or_default()).await;
+        }
+    }
+}
+
+/// Waits for a primary that is up, and meanwhile tells the listeners why there is none.
+async fn choose_carrier(net: &Net) -> (Arc<Node>, Arc<Session>) {
+    let mut changed = net.changed.subscribe();
+    // Each primary that connects after the subscription causes a gap, so slow ones get a moment.
+    let grace = deadline_after(net.settings.command_timeout / 2);
+    loop {
+        let mut primaries = net.primaries();
+        let connecting = primaries.iter().any(|node| node.is_connecting());
+        if connecting && tokio::time::timeout_at(grace, changed.changed()).await.is_ok() {
+            continue;
+        }
+        let anchors: Vec<_> = net
+            .audience
+            .listeners()
+            .iter()
+            .filter_map(|listener| net.owner(listener.anchor()).ok())
+            .collect();
+        fastrand::shuffle(&mut primaries);
+        primaries
+            .sort_by_key(|node| anchors.iter().filter(|anchor| Arc::ptr_eq(anchor, node)).count());
+        if let Some(carrier) =
+            primaries.iter().find_map(|node| Some((node.clone(), node.session().ok()?)))
+        {
+            return carrier;
+        }
+        let cause = primaries.iter().find_map(|node| node.session().err()).map(|fault| fault.error);
+        if let Some(cause) = cause.or_else(|| net.trouble()).filter(|_| !connecting) {
+            net.audience.lost(&cause);
+        }
+        let _ = changed.changed().await;
+    }
+}
+
+/// The subscription ends with the carrier's command connection, and with its time as a primary.
+async fn carrier_lost(net: &Net, node: &Arc<Node>, session: &Arc<Session>) -> Fault {
+    let mut changed = net.changed.subscribe();
+    loop {
+        match node.session() {
+            Err(fault) => return fault,
+            Ok(current)
+                if Arc::ptr_eq(&current, session)
+                    && net.primaries().iter().any(|primary| Arc::ptr_eq(primary, node)) => {}
+            Ok(_) => return Fault::not_sent(unavailable("has a new primary")),
+        }
+        let _ = changed.changed().await;
+    }
+}
+
+async fn listen(net: &Net, node: &Node) -> Result<(), Fault> {
+    let patience = net.settings.connect_timeout();
+    let hearers = Arc::new(Hearers::default());
+    let deliver = {
+        let hearers = hearers.clone();
+        Box::new(move |push| deliver(&hearers, &push))
+    };
+    let connection =
+        within(patience, net.settings.dialer.dial(&node.endpoint, Some(deliver))).await?;
+    net.audience.connected();
+    let mut grown = net.audience.grown.subscribe();
+    loop {
+        within(patience, beat(net, &connection, &hearers)).await?;
+        tokio::select! {
+            fault = connection.closed() => return Err(fault),
+            _ = tokio::time::timeout(heartbeat(), grown.changed()) => {}
+        }
+    }
+}
+
+/// Brings the channels in line with the listeners, and proves that notices arrive.
+async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(), Fault> {
+    let until = Time::now() + LIVENESS;
+    // Held weakly across the waits, or the link would keep its own caches alive.
+    let mut wanted: HashMap<Bytes, Vec<Weak<dyn Listener>>> = HashMap::default();
+    for listener in net.audience.listeners() {
+        wanted.entry(listener.channel().clone()).or_default().push(Arc::downgrade(&listener));
+    }
+    let before = hearers.lock().clone();
+    let mut client = connection.client.clone();
+    let mut denied = HashSet::default();
+    for channel in wanted.keys().filter(|channel| !before.contains_key(*channel)) {
+        match client.subscribe(&channel[..]).await.map_err(Fault::from) {
+            Err(fault) if fault.error.kind() == ErrorKind::RedisDenied => {
+                denied.insert(channel.clone());
+            }
+            subscribed => subscribed?,
+        }
+    }
+    for channel in before.keys().filter(|channel| !wanted.contains_key(*channel)) {
+        client.unsubscribe(&channel[..]).await?;
+    }
+    let heard = wanted.iter().filter(|(channel, _)| !denied.contains(*channel));
+    *hearers.lock() =
+        heard.map(|(channel, listeners)| (channel.clone(), listeners.as_slice().into())).collect();
+    connection.ask::<()>(&redis::cmd("PING")).await?;
+    for (channel, listeners) in &wanted {
+        let known = |weak| {
+            before
+                .get(channel)
+                .is_some_and(|known| known.iter().any(|other| Weak::ptr_eq(other, weak)))
+        };
+        for (weak, listener) in listeners.iter().filter_map(|weak| Some((weak, weak.upgrade()?))) {
+            if denied.contains(channel) {
+                let message = format!(
+                    "Redis's ACL forbids SUBSCRIBE to the channel {} (NOPERM)",
+                    channel.escape_ascii()
+                );
+                listener.lost(&Error::new(ErrorKind::RedisDenied, message));
+            } else if known(weak) {
+                listener.alive(until);
+            } else {
+                listener.subscribed(until);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn deliver(hearers: &Hearers, push: &PushInfo) {
+    if let (PushKind::Message, [Value::BulkString(channel), Value::BulkString(message)]) =
+        (&push.kind, &push.data[..])
+    {
+        let listeners = hearers.lock().get(&channel[..]).cloned();
+        for listener in
+            listeners.iter().flat_map(|listeners| listeners.iter()).filter_map(Weak::upgrade)
+        {
+            listener.message(message);
+        }
+    }
+}

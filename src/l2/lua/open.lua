@@ -1,0 +1,13 @@
+-- Makes the register if it is lost, prunes it, and keeps it from expiring.
+-- ARGV[2]: a new generation, used only if there is none. ARGV[3]: the register's expiry in ms.
+-- Replies with the generation and the counter.
+if intact then
+  prune(10000)
+  redis.call('PEXPIRE', key, ARGV[3], 'GT')
+else
+  generation, counter = tonumber(ARGV[2]), now
+  redis.call('DEL', key)
+  redis.call('ZADD', key, -generation, 'generation', -counter, 'counter', -1, 'floor')
+  redis.call('PEXPIRE', key, ARGV[3])
+end
+return { generation, counter }

@@ -1,0 +1,22 @@
+-- Finds what the ACL forbids of all that a cache does. KEYS[1]: the register.
+-- ARGV: a key like the entries' keys; the channel.
+-- Replies with the first forbidden command, or with an empty string.
+local entry, register = ARGV[1], KEYS[1]
+for _, command in ipairs({
+  { 'PUBLISH', ARGV[2], '' },
+  { 'EVALSHA', '', 1, entry },
+  { 'GET', entry },
+  { 'MGET', entry },
+  { 'SET', entry, '', 'NX', 'GET' },
+  { 'GETRANGE', entry, 0, 0 },
+  { 'SETRANGE', entry, 0, '' },
+  { 'PEXPIRE', entry, 1 },
+  { 'DEL', entry },
+  { 'ZMSCORE', register, '' },
+  { 'ZRANGE', register, 0, 0 },
+  { 'ZADD', register, 0, '' },
+  { 'ZREMRANGEBYSCORE', register, 0, 0 },
+}) do
+  if not redis.acl_check_cmd(unpack(command)) then return command[1] end
+end
+return ''

@@ -1,0 +1,22 @@
+//! The Lua scripts. Each touches one key, and takes users' text only as arguments.
+
+use std::sync::LazyLock;
+
+use super::link::Script;
+
+macro_rules! script {
+    ($name:ident, $number:literal, $($file:literal),+) => {
+        pub(super) static $name: LazyLock<Script> =
+            LazyLock::new(|| Script::new($number, concat!($(include_str!(concat!("lua/", $file, ".lua"))),+)));
+    };
+}
+
+script!(TAKE, 0, "header", "take");
+script!(RENEW, 1, "header", "renew");
+script!(WAIT, 2, "header", "wait");
+script!(RELEASE, 3, "header", "release");
+script!(COMMIT, 4, "header", "commit");
+script!(WRITE, 5, "write");
+script!(OPEN, 6, "register", "open");
+script!(TAG, 7, "register", "tag");
+script!(RIGHTS, 8, "rights");

@@ -1,0 +1,106 @@
+//! A cache's background work in Redis (heartbeat, replay, watchdog), and its orderly end.
+
+use std::time::Duration;
+
+use super::backlog::Target;
+use super::link::{Command, Fault, heartbeat};
+use super::scripts;
+use super::space::{Phase, Space};
+use crate::clock::Time;
+use crate::error::{Error, ErrorKind};
+
+/// Keeps replays that fail from following the rate of writes.
+const REST: Duration = Duration::from_millis(25);
+const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+
+impl Space {
+    pub(crate) async fn tend(&self) {
+        tokio::join!(self.renew_leases(), self.keep_in_step());
+    }
+
+    async fn keep_in_step(&self) {
+        let mut pruned_at = Time::LONG_AGO;
+        loop {
+            let catching_up =
+                matches!(*self.phase.borrow(), Phase::CatchingUp | Phase::Impaired(_));
+            let outcome = self.beat(catching_up).await;
+            let failed = outcome.as_ref().is_err_and(Fault::was_sent);
+            self.shift(|phase| match (phase, outcome) {
+                (Phase::CatchingUp | Phase::Impaired(_), Ok(())) if catching_up => Some(Phase::Up),
+                (Phase::CatchingUp | Phase::Impaired(_), Err(fault)) if catching_up => {
+                    Some(Phase::Impaired(fault.error))
+                }
+                // One slow reply is the link's to judge.
+                (Phase::Up, Err(fault)) if fault.is_refusal() => Some(Phase::Impaired(fault.error)),
+                _ => None,
+            });
+            let now = Time::now();
+            if self.link.all_primaries_answer() {
+                self.backlog.lock().forget_old(now);
+            }
+            if matches!(*self.phase.borrow(), Phase::Up)
+                && now > pruned_at + self.register.retention().clamp(PRUNE_EVERY.0, PRUNE_EVERY.1)
+            {
+                pruned_at = now;
+                let _ = self.open_register().await;
+            }
+            if failed {
+                tokio::time::sleep(REST).await;
+            }
+            let _ = tokio::time::timeout(heartbeat(), self.chores.notified()).await;
+        }
+    }
+
+    /// The backlog goes first, since it may hold a `clear`.
+    async fn beat(&self, catching_up: bool) -> Result<(), Fault> {
+        if !self.link.any_primary_answers() {
+            return Err(self
+                .link
+                .offset(&self.names.register)
+                .err()
+                .unwrap_or_else(Fault::not_connected));
+        }
+        let replayed = self.replay().await;
+        if catching_up {
+            self.check_rights().await?;
+        }
+        self.reread_register().await.and(replayed)
+    }
+
+    async fn check_rights(&self) -> Result<(), Fault> {
+        let check = Command::script(&scripts::RIGHTS, &self.names.register)
+            .arg(self.names.address("0").0)
+            .arg(&self.names.channel);
+        let forbidden: String = self.run_one(check).await?.parse()?;
+        if forbidden.is_empty() {
+            return Ok(());
+        }
+        let message =
+            format!("Redis's ACL forbids {forbidden} on this cache's keys or channel (NOPERM)");
+        Err(Fault::refusal(Error::new(ErrorKind::RedisDenied, message)))
+    }
+
+    /// Releases the leases and sends what is queued. Returns the writes that it could not send,
+    /// and the number of leases that it could not release.
+    pub(crate) async fn close(&self) -> (Vec<Target>, usize) {
+        let mut unreleased = 0;
+        if !matches!(*self.phase.borrow(), Phase::Closed)
+            && self.queued_writes() + self.leases_held() > 0
+        {
+            // Redis may be back already, with the link about to find out.
+            let _ = self.start();
+            let mut phase = self.phase.subscribe();
+            let connected = async {
+                phase
+                    .wait_for(|phase| !matches!(phase, Phase::Starting | Phase::Down(_)))
+                    .await
+                    .is_ok()
+            };
+            let _ = tokio::time::timeout(self.link.connect_timeout(), connected).await;
+            (unreleased, _) = tokio::join!(self.release_all(), self.replay());
+        }
+        self.shift(|_| Some(Phase::Closed));
+        self.link.detach(self);
+        (self.backlog.lock().targets(), unreleased)
+    }
+}

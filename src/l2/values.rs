@@ -1,0 +1,115 @@
+//! Records to envelope bodies and back: the codec, compression and the size limit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::envelope::{Body, Envelope, Kind, Token, Version};
+use super::link::Offset;
+use super::register::View;
+use crate::clock::Clock;
+use crate::codec::Codec;
+use crate::entry::{Deadlines, Item, Record, tags_of};
+use crate::error::{Error, ErrorKind, shielded};
+
+pub(super) struct ValueFormat<V> {
+    pub(super) codec: Box<dyn Codec<V>>,
+    pub(super) version: Version,
+    pub(super) compress_above: Option<usize>,
+    pub(super) max_size: usize,
+}
+
+/// A record that is encoded and within the limit, but not yet stamped.
+pub(crate) struct Packed {
+    kind: Kind,
+    version: Version,
+    deadlines: Deadlines,
+    pub(super) tags: Vec<String>,
+    payload: Vec<u8>,
+}
+
+impl<V: 'static> ValueFormat<V> {
+    /// `None` for a record that is not to be cached.
+    pub(super) fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
+        if record.deadlines.span().is_zero() {
+            return Ok(None);
+        }
+        let tags = tags_of(&record.content).to_vec();
+        let (kind, payload) = match &record.content {
+            Some(item) => self.encode(&item.value, tags.iter().map(String::len).sum())?,
+            None => (Kind::Absent, Vec::new()),
+        };
+        Ok(Some(Packed { kind, version: self.version, deadlines: record.deadlines, tags, payload }))
+    }
+
+    fn encode(&self, value: &V, tag_bytes: usize) -> Result<(Kind, Vec<u8>), Error> {
+        let invalid = |problem| Error::new(ErrorKind::InvalidValue, format!("the value {problem}"));
+        let mut payload = Vec::with_capacity(256);
+        shielded("the codec", || self.codec.encode(value, &mut payload))?
+            .map_err(|cause| invalid(format!("cannot be encoded: {cause}")))?;
+        let size = payload.len() + tag_bytes;
+        if size > self.max_size {
+            return Err(invalid(format!(
+                "is {size} bytes long, and `max_value_size` is {}",
+                self.max_size
+            )));
+        }
+        let compressed = self
+            .compress_above
+            .filter(|threshold| payload.len() > *threshold)
+            .map(|_| lz4_flex::block::compress_prepend_size(&payload))
+            .filter(|compressed| compressed.len() < payload.len());
+        Ok(compressed.map_or((Kind::Plain, payload), |compressed| (Kind::Lz4, compressed)))
+    }
+
+    /// `None` if the body cannot be read. The codec's error is dropped, since it may quote a value.
+    pub(super) fn unpack(&self, body: &Body<'_>, deadlines: Deadlines) -> Option<Record<V>> {
+        let value = match body.kind {
+            Kind::Absent => {
+                let deadlines = Deadlines { stale_until: deadlines.fresh_until, ..deadlines };
+                return Some(Record { content: None, deadlines });
+            }
+            Kind::Plain => self.decode(body.payload)?,
+            Kind::Lz4 => self.decode(&self.decompress(body.payload)?)?,
+        };
+        let tags = body.tags.iter().map(|tag| (*tag).to_owned()).collect();
+        let item = Item { value, tags, loaded_at: deadlines.loaded_at, clock: Clock::default() };
+        Some(Record { content: Some(Arc::new(item)), deadlines })
+    }
+
+    fn decode(&self, payload: &[u8]) -> Option<V> {
+        let payload = Some(payload).filter(|payload| payload.len() <= self.max_size)?;
+        shielded("the codec", || self.codec.decode(payload)).ok()?.ok()
+    }
+
+    fn decompress(&self, payload: &[u8]) -> Option<Vec<u8>> {
+        let (size, block) = lz4_flex::block::uncompressed_size(payload)
+            .ok()
+            .filter(|(size, _)| *size <= self.max_size)?;
+        lz4_flex::block::decompress(block, size).ok().filter(|plain| plain.len() == size)
+    }
+}
+
+impl Packed {
+    pub(super) fn len(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// The envelope, and how long Redis is to keep it.
+    pub(super) fn stamp(&self, fill: Token, view: View, offset: Offset) -> (Bytes, Duration) {
+        let body = Body {
+            fill,
+            kind: self.kind,
+            version: self.version,
+            counter: view.counter,
+            deadlines: self.deadlines.map(|time| offset.to_redis(time)),
+            tags: self.tags.iter().map(String::as_str).collect(),
+            payload: &self.payload,
+        };
+        (
+            Envelope { generation: view.generation, lease: None, body: Some(body) }.encode().into(),
+            self.deadlines.span(),
+        )
+    }
+}

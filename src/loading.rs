@@ -1,0 +1,179 @@
+//! The public handle that has a loader of its own.
+
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::ops::Deref;
+use std::time::Duration;
+
+use crate::cache::Cache;
+use crate::entry::Cached;
+use crate::error::Error;
+use crate::flow::{Mode, WarmUp};
+
+/// A [`Cache`] with a loader of its own. Every `Cache` method can be called on it.
+///
+/// The loader runs inside the caller's `tracing` span, but without its task-locals.
+///
+/// ```
+/// # use herdless::{Cache, LoadingCache};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+/// let lengths: LoadingCache<String, usize> = Cache::builder("lengths")
+///     .build_with_loader(|word: String| async move { Ok::<_, std::io::Error>(Some(word.len())) })?;
+/// assert_eq!(lengths.get("herd").await?.as_deref(), Some(&4));
+/// # Ok(()) }
+/// ```
+pub struct LoadingCache<K, V>(pub(crate) Cache<K, V>);
+
+impl<K, V> LoadingCache<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Send + Sync + 'static,
+{
+    /// The value for `key`, or `None` if it does not exist. On a miss, one load serves every caller.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Cache::get_with`].
+    #[inline]
+    pub async fn get<Q>(&self, key: &Q) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+    {
+        let core = &self.0.0;
+        core.read(key, Mode::Normal, || core.own_means()).await
+    }
+
+    /// [`get`](Self::get), but never a stale value or a fallback.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Cache::get_strict_with`].
+    pub async fn get_strict<Q>(&self, key: &Q) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+    {
+        let core = &self.0.0;
+        core.read(key, Mode::Strict, || core.own_means()).await
+    }
+
+    /// [`Cache::reload_with`], with the cache's own loader.
+    ///
+    /// # Errors
+    ///
+    /// As for `reload_with`.
+    pub async fn reload<Q>(&self, key: &Q) -> Result<Option<Cached<V>>, Error>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned: Into<K>> + Sync + ?Sized,
+    {
+        let core = &self.0.0;
+        core.read(key, Mode::Reload, || core.own_means()).await
+    }
+
+    /// The values of those `keys` that exist. The misses share one exchange with Redis, and one
+    /// call of a batch loader; a single-key loader runs for them concurrently.
+    ///
+    /// # Errors
+    ///
+    /// The first error of any key. [`get_each`](Self::get_each) gives the rest too.
+    pub fn get_many<I>(
+        &self,
+        keys: I,
+    ) -> impl Future<Output = Result<HashMap<K, Cached<V>>, Error>> + Send + use<'_, K, V, I>
+    where
+        I: IntoIterator<Item = K>,
+    {
+        let (core, keys) = (&self.0.0, keys.into_iter().collect());
+        async move { core.read_many(keys, core.own_loader()?).await }
+    }
+
+    /// [`get_many`](Self::get_many), with each key's own result.
+    ///
+    /// # Errors
+    ///
+    /// The cache has been shut down.
+    #[expect(clippy::type_complexity)]
+    pub fn get_each<I>(
+        &self,
+        keys: I,
+    ) -> impl Future<Output = Result<HashMap<K, Result<Option<Cached<V>>, Error>>, Error>>
+    + Send
+    + use<'_, K, V, I>
+    where
+        I: IntoIterator<Item = K>,
+    {
+        let (core, keys) = (&self.0.0, keys.into_iter().collect());
+        async move { core.read_many(keys, core.own_loader()?).await }
+    }
+
+    /// Loads `key` now, and again ahead of each expiry and after each invalidation, whether or not
+    /// anyone reads it. Instances that keep the same key warm share one load.
+    ///
+    /// # Errors
+    ///
+    /// The key is refused by the validator, or cannot be used with Redis.
+    pub fn keep_warm(&self, key: K) -> Result<(), Error> {
+        self.0.0.keep_warm(key, Duration::MAX)
+    }
+
+    /// [`keep_warm`](Self::keep_warm), reloading at least once per `interval`. With a TTL much
+    /// longer than that, the key in practice never expires. If its reloads fail, its
+    /// [age](Cached::age) grows, and each is an [`Event::RefreshFailed`](crate::Event).
+    ///
+    /// # Errors
+    ///
+    /// As for `keep_warm`, or `interval` is zero.
+    pub fn keep_warm_every(&self, key: K, interval: Duration) -> Result<(), Error> {
+        self.0.0.keep_warm(key, interval)
+    }
+
+    /// Stops keeping `key` warm on this instance, and says whether it was. Its value stays cached.
+    pub fn stop_keeping_warm<Q>(&self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+        Q: ToOwned<Owned: Into<K>> + ?Sized,
+    {
+        self.0.0.stop_keeping_warm(key.to_owned().into())
+    }
+
+    /// Reads `keys` once, `concurrency` at a time, as at start-up. `progress` is called after each.
+    ///
+    /// # Errors
+    ///
+    /// `concurrency` is zero. Keys that fail are counted in the result.
+    pub fn warm_up<I, P>(
+        &self,
+        keys: I,
+        concurrency: usize,
+        progress: P,
+    ) -> impl Future<Output = Result<WarmUp, Error>> + Send + use<'_, K, V, I, P>
+    where
+        I: IntoIterator<Item = K>,
+        P: FnMut(&WarmUp) + Send,
+    {
+        self.0.0.warm_up(keys.into_iter().collect(), concurrency, progress)
+    }
+}
+
+impl<K, V> Deref for LoadingCache<K, V> {
+    type Target = Cache<K, V>;
+    fn deref(&self) -> &Cache<K, V> {
+        &self.0
+    }
+}
+
+impl<K, V> Clone for LoadingCache<K, V> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K, V> fmt::Debug for LoadingCache<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoadingCache").field("name", &self.0.0.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,122 @@
+//! Events: a bounded stream that can never slow a call, and rate-limited warnings.
+
+use std::mem::{Discriminant, discriminant};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+
+use super::{BreakerState, LinkState};
+use crate::clock::Time;
+use crate::error::Error;
+
+const CAPACITY: usize = 256;
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Something that an operator may want to know at once.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event<K> {
+    /// A background reload failed. The old value stays until its deadlines.
+    RefreshFailed {
+        /// The key that was being reloaded.
+        key: K,
+        /// Why it failed.
+        error: Error,
+    },
+    /// The Bloom filter could not be rebuilt. Past its maximum age it lets every key through.
+    FilterRebuildFailed {
+        /// Why it failed.
+        error: Error,
+    },
+    /// The link to Redis changed state.
+    LinkChanged {
+        /// The new state.
+        state: LinkState,
+        /// Why it is not up.
+        cause: Option<Error>,
+    },
+    /// The origin's circuit breaker changed state.
+    BreakerChanged {
+        /// The new state.
+        state: BreakerState,
+    },
+}
+
+/// A subscription to a cache's events. One that falls 256 behind loses the oldest.
+#[derive(Debug)]
+pub struct Events<K>(broadcast::Receiver<Event<K>>);
+
+impl<K: Clone> Events<K> {
+    /// The next event, or `None` once the cache is gone.
+    pub async fn recv(&mut self) -> Option<Event<K>> {
+        loop {
+            match self.0.recv().await {
+                Ok(event) => return Some(event),
+                Err(broadcast::error::RecvError::Lagged(_)) => {}
+                Err(broadcast::error::RecvError::Closed) => return None,
+            }
+        }
+    }
+}
+
+pub(super) struct Outbox<K> {
+    cache: Arc<str>,
+    sender: broadcast::Sender<Event<K>>,
+    quiet_until: Mutex<HashMap<Discriminant<Event<K>>, Time>>,
+}
+
+impl<K: Clone> Outbox<K> {
+    pub(super) fn new(cache: Arc<str>) -> Self {
+        Self { cache, sender: broadcast::Sender::new(CAPACITY), quiet_until: Mutex::default() }
+    }
+
+    pub(super) fn subscribe(&self) -> Events<K> {
+        Events(self.sender.subscribe())
+    }
+
+    pub(super) fn send(&self, event: Event<K>) {
+        self.log(&event);
+        let _ = self.sender.send(event);
+    }
+
+    fn log(&self, event: &Event<K>) {
+        let cache = &*self.cache;
+        match event {
+            Event::LinkChanged { state, cause: None } => {
+                tracing::info!(cache, ?state, "the link to Redis changed state")
+            }
+            Event::BreakerChanged {
+                state: state @ (BreakerState::Closed | BreakerState::HalfOpen),
+            } => {
+                tracing::info!(cache, ?state, "the origin's circuit breaker changed state");
+            }
+            _ if !self.may_warn(event) => {}
+            Event::LinkChanged { state, cause: Some(cause) } => {
+                tracing::warn!(cache, ?state, %cause, "the link to Redis is not up")
+            }
+            Event::BreakerChanged { .. } => {
+                tracing::warn!(cache, "the origin's circuit breaker opened")
+            }
+            Event::RefreshFailed { error, .. } => {
+                tracing::warn!(cache, kind = ?error.kind(), "a background reload failed")
+            }
+            Event::FilterRebuildFailed { error } => {
+                tracing::warn!(cache, kind = ?error.kind(), "the Bloom filter was not rebuilt")
+            }
+        }
+    }
+
+    fn may_warn(&self, event: &Event<K>) -> bool {
+        let now = Time::now();
+        let mut quiet_until = self.quiet_until.lock();
+        let until = quiet_until.entry(discriminant(event)).or_insert(Time::LONG_AGO);
+        let due = now >= *until;
+        if due {
+            *until = now + WARNING_INTERVAL;
+        }
+        due
+    }
+}

@@ -1,0 +1,246 @@
+//! Snapshots of a cache's counters and gauges.
+
+use std::fmt;
+use std::ops::Sub;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+use serde::ser::SerializeStruct;
+
+/// Lists each counter once, for the `Counter` enum and the fields of `Stats`.
+macro_rules! counters {
+    ($($(#[$doc:meta])* $field:ident: $variant:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Counter { $($variant,)* }
+
+        impl Counter {
+            pub(super) const COUNT: usize = [$(Self::$variant,)*].len();
+        }
+
+        /// A snapshot of one cache on one instance. Counters run from when the cache was built.
+        ///
+        /// Subtracting an earlier snapshot gives the counters and latencies of the time between,
+        /// with the later snapshot's gauges.
+        ///
+        /// ```
+        /// # use herdless::Cache;
+        /// # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+        /// let cache = Cache::builder("names").build()?;
+        /// cache.set(1, "Ada").await?;
+        /// let before = cache.stats();
+        /// cache.get_cached(&1).await?;
+        /// assert_eq!((cache.stats() - before).l1_hits, 1);
+        /// # Ok(()) }
+        /// ```
+        #[derive(Clone, Debug, Default, Serialize)]
+        #[non_exhaustive]
+        pub struct Stats {
+            $($(#[$doc])* pub $field: u64,)*
+            /// How long the loader's calls took, failed ones included.
+            pub load_latency: Latencies,
+            /// Gauge: entries in L1, remembered absences included.
+            pub l1_entries: u64,
+            /// Gauge: the weight of the values in L1, which is their number without a weigher.
+            pub l1_weight: u64,
+            /// Gauge: keys that are being filled.
+            pub flights: u64,
+            /// Gauge: leases that this instance holds.
+            pub leases_held: u64,
+            /// Gauge: permits taken from the origin limit, by every cache that shares it.
+            pub running_loads: u64,
+            /// Gauge: loads that are waiting for such a permit.
+            pub queued_loads: u64,
+            /// Gauge: invalidations that are waiting for Redis to come back.
+            pub queued_writes: u64,
+            /// Gauge: whether there is a Bloom filter, and it may deny keys.
+            pub filter_active: bool,
+            /// The state of the origin's circuit breaker.
+            pub breaker: BreakerState,
+            /// The state of the link to Redis.
+            pub link: LinkState,
+            /// The link's last error, which stays after it has recovered.
+            pub last_link_error: Option<String>,
+        }
+
+        impl Stats {
+            pub(super) fn from_counters(total: impl Fn(Counter) -> u64) -> Self {
+                Self { $($field: total(Counter::$variant),)* ..Self::default() }
+            }
+        }
+
+        impl Sub for &Stats {
+            type Output = Stats;
+            fn sub(self, earlier: Self) -> Stats {
+                Stats {
+                    $($field: self.$field.saturating_sub(earlier.$field),)*
+                    load_latency: self.load_latency.since(&earlier.load_latency),
+                    ..self.clone()
+                }
+            }
+        }
+    };
+}
+
+counters! {
+    /// Reads answered with a fresh value from L1.
+    l1_hits: L1Hits,
+    /// Reads answered "absent" from L1.
+    negative_hits: NegativeHits,
+    /// Reads that L1 could not answer at once, and that a guard did not turn away.
+    l1_misses: L1Misses,
+    /// Those of them that found an expired entry in L1.
+    expired_misses: ExpiredMisses,
+    /// Those of them that joined a fill which was already under way.
+    merged_callers: MergedCallers,
+    /// Fills that took a value or an absence from Redis.
+    l2_hits: L2Hits,
+    /// Fills that found nothing usable in Redis. A Redis failure is not a miss.
+    l2_misses: L2Misses,
+    /// Background fills that were started: ahead of expiry, behind a stale value, or to keep warm.
+    refreshes: Refreshes,
+    /// Calls of the loader, retries included. A batch is one call.
+    loads: Loads,
+    /// Keys that the loader reported absent.
+    absent_loads: AbsentLoads,
+    /// Calls of the loader that failed or panicked.
+    load_errors: LoadErrors,
+    /// Calls of the loader that were dropped at the load timeout.
+    load_timeouts: LoadTimeouts,
+    /// Calls of the loader that were retries.
+    load_retries: LoadRetries,
+    /// Loads that never ran, because the queue was full or their time ran out in it.
+    loads_shed: LoadsShed,
+    /// Loads that never ran, because the circuit breaker was open.
+    loads_blocked: LoadsBlocked,
+    /// Leases that this instance won.
+    leases_won: LeasesWon,
+    /// Fills that waited for another instance's lease.
+    lease_waits: LeaseWaits,
+    /// Leases that were found gone on renewal: invalidated, lapsed or taken over.
+    leases_lost: LeasesLost,
+    /// Loaded values that were kept in neither tier, because an invalidation overtook them.
+    refused_commits: RefusedCommits,
+    /// Stale answers within `stale_while_revalidate`.
+    stale_revalidating: StaleRevalidating,
+    /// Stale answers because Redis was out of reach.
+    stale_redis_down: StaleRedisDown,
+    /// Stale answers because the load failed, was shed, or is backing off.
+    stale_origin_failed: StaleOriginFailed,
+    /// Stale answers because the fill outlasted `soft_timeout`.
+    stale_soft_timeout: StaleSoftTimeout,
+    /// Answers from the fallback function.
+    fallbacks: Fallbacks,
+    /// Reads answered "absent" by the key validator.
+    validator_rejections: ValidatorRejections,
+    /// Reads answered "absent" by the Bloom filter.
+    filter_rejections: FilterRejections,
+    /// Redis commands that failed or timed out. None is sent while the link is known to be down.
+    redis_errors: RedisErrors,
+    /// Entries in Redis that could not be read: foreign, damaged, or of another version.
+    decode_failures: DecodeFailures,
+    /// Loaded values that were too large for Redis or could not be encoded, and stayed in L1.
+    encode_failures: EncodeFailures,
+}
+
+impl Sub for Stats {
+    type Output = Self;
+    fn sub(self, earlier: Self) -> Self {
+        &self - &earlier
+    }
+}
+
+/// The state of a cache's link to Redis.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum LinkState {
+    /// The cache has no Redis.
+    #[default]
+    InProcess,
+    /// Not used yet, connecting, or replaying queued writes.
+    Connecting,
+    /// Connected, subscribed and caught up.
+    Up,
+    /// Notices arrive, but Redis refuses something that the cache needs.
+    Impaired,
+    /// Cut off: no entry counts as fresh.
+    Down,
+    /// The cache has been shut down.
+    Closed,
+}
+
+/// The state of the origin's [circuit breaker](crate::CircuitBreaker).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BreakerState {
+    /// Loads run. A cache with no breaker is always in this state.
+    #[default]
+    Closed,
+    /// Loads are refused.
+    Open,
+    /// One load is running as a probe.
+    HalfOpen,
+}
+
+/// A distribution of durations, accurate to 1%. It serialises as a count and some quantiles.
+#[derive(Clone, Default)]
+pub struct Latencies(Option<Histogram<u64>>);
+
+impl Latencies {
+    /// The number of durations.
+    pub fn count(&self) -> u64 {
+        self.0.as_ref().map_or(0, Histogram::len)
+    }
+
+    /// The duration that this share of them did not exceed: 0.99 for the p99, 1.0 for the longest.
+    pub fn quantile(&self, quantile: f64) -> Duration {
+        Duration::from_micros(
+            self.0.as_ref().map_or(0, |micros| micros.value_at_quantile(quantile)),
+        )
+    }
+
+    pub(super) fn record(&mut self, took: Duration) {
+        if self.0.is_none() {
+            self.0 = Histogram::new(2).ok();
+        }
+        if let Some(micros) = &mut self.0 {
+            let _ = micros.record(took.as_micros().try_into().unwrap_or(u64::MAX));
+        }
+    }
+
+    fn since(&self, earlier: &Self) -> Self {
+        let Some(earlier) = &earlier.0 else { return self.clone() };
+        Self(
+            self.0
+                .clone()
+                .and_then(|mut micros| micros.subtract(earlier).is_ok().then_some(micros)),
+        )
+    }
+}
+
+impl Serialize for Latencies {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("Latencies", 5)?;
+        fields.serialize_field("count", &self.count())?;
+        for (name, quantile) in [
+            ("p50_seconds", 0.5),
+            ("p90_seconds", 0.9),
+            ("p99_seconds", 0.99),
+            ("max_seconds", 1.0),
+        ] {
+            fields.serialize_field(name, &self.quantile(quantile).as_secs_f64())?;
+        }
+        fields.end()
+    }
+}
+
+impl fmt::Debug for Latencies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Latencies")
+            .field("count", &self.count())
+            .field("p50", &self.quantile(0.5))
+            .field("p99", &self.quantile(0.99))
+            .finish()
+    }
+}
