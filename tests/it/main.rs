@@ -3,12 +3,28 @@
 mod support;
 
 // The six promises.
+mod bounded_waits;
+mod invalidation;
+mod nothing_left;
 mod one_load;
+mod redis_down;
+mod staleness;
 
 // Defences against breakdown, penetration and avalanche.
+mod avalanche;
+mod breakdown;
+mod penetration;
 
 // Batches, tags and data.
+mod batches;
+mod data;
+mod tags;
+mod wire;
 
 // Production topologies, and proof under faults.
+mod access;
+mod history;
+mod topologies;
 
 // Stats, events and metrics.
+mod observe;
