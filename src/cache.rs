@@ -12,7 +12,7 @@ use crate::builder::Builder;
 use crate::entry::{Cached, Delivery};
 use crate::error::{BoxError, Error, shielded};
 use crate::flow::{Core, Means, Mode, Shutdown, Write};
-use crate::observe::{Events, Stats};
+use crate::observe::{Events, HotKey, Stats};
 use crate::origin::{Batcher, Loader, boxed};
 use crate::policy::NOT_ZERO;
 
@@ -308,6 +308,12 @@ where
     /// A snapshot of this instance's counters and gauges.
     pub fn stats(&self) -> Stats {
         self.0.stats()
+    }
+
+    /// Up to `count` of this instance's most-read keys in the last five to ten seconds, hottest
+    /// first. A few hundred keys are tracked, with no set-up.
+    pub fn hot_keys(&self, count: usize) -> Vec<HotKey<K>> {
+        self.0.hot_keys(count)
     }
 
     /// Subscribes to this instance's events from now on.

@@ -63,6 +63,6 @@ pub use guard::BloomFilter;
 #[cfg(feature = "redis")]
 pub use l2::{Credentials, Redis, RedisBuilder};
 pub use loading::LoadingCache;
-pub use observe::{BreakerState, Event, Events, Latencies, LinkState, Stats};
+pub use observe::{BreakerState, Event, Events, HotKey, Latencies, LinkState, Stats};
 pub use origin::{CircuitBreaker, OriginLimit, Retry};
 pub use singleflight::Singleflight;

@@ -10,7 +10,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use crate::cache::Cache;
-use crate::clock::{Clock, Time};
+use crate::clock::Clock;
 use crate::error::{BoxError, Error};
 use crate::flow::{Core, Hooks, Work};
 use crate::guard::{Bloom, BloomFilter};
@@ -40,6 +40,7 @@ pub struct Builder<K, V> {
     policy: Policy,
     hooks: Hooks<K, V>,
     bloom: Option<BloomFilter<K>>,
+    hot_keys_kept_warm: usize,
     max_capacity: u64,
     negative_capacity: u64,
     origin: OriginOptions,
@@ -59,6 +60,7 @@ where
             policy: Policy::default(),
             hooks: Hooks::default(),
             bloom: None,
+            hot_keys_kept_warm: 0,
             max_capacity: 10_000,
             negative_capacity: 10_000,
             origin: OriginOptions::default(),
@@ -76,6 +78,11 @@ where
         Error::require(
             self.origin.retry.is_none(),
             "retry",
+            "needs a cache with a loader of its own",
+        )?;
+        Error::require(
+            self.hot_keys_kept_warm == 0,
+            "keep_hot_keys_warm",
             "needs a cache with a loader of its own",
         )?;
         self.assemble(None)
@@ -123,6 +130,11 @@ where
         )?;
         Error::require(self.max_capacity > 0, "max_capacity", NOT_ZERO)?;
         Error::require(self.negative_capacity > 0, "negative_capacity", NOT_ZERO)?;
+        Error::require(
+            self.hot_keys_kept_warm <= 200,
+            "keep_hot_keys_warm",
+            "must be at most 200",
+        )?;
         let conflict = self.policy.is_strict() && self.hooks.fallback.is_some();
         Error::require(
             !conflict,
@@ -142,7 +154,7 @@ where
         self.check()?;
         let Self { clock, policy, hooks, .. } = self;
         let name = Arc::<str>::from(self.name);
-        let observer = Arc::new(Observer::new(name.clone()));
+        let observer = Arc::new(Observer::new(name.clone(), clock.now()));
         let origin = Arc::new(Origin::new(
             self.origin,
             policy.load_timeout,
@@ -156,10 +168,8 @@ where
             self.l2.check(name.clone(), policy.longest_life(), observer.counters.clone())?;
         #[cfg(feature = "redis")]
         if connect.is_some() {
-            l1.set_live_until(Time::LONG_AGO);
+            l1.set_live_until(crate::clock::Time::LONG_AGO);
         }
-        // The first reading calibrates the clock, which no request should pay for.
-        Time::now();
         Ok(Cache(Arc::new_cyclic(|_core| Core {
             #[cfg(feature = "redis")]
             l2: connect.map(|connect| connect(_core.clone() as _)),
@@ -168,6 +178,7 @@ where
             policy,
             hooks,
             loader,
+            hot_keys_kept_warm: self.hot_keys_kept_warm,
             bloom,
             l1,
             origin,

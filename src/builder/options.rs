@@ -43,6 +43,14 @@ impl<K, V> Builder<K, V> {
         self
     }
 
+    /// [Keeps warm](crate::LoadingCache::keep_warm) this many of the hottest keys, up to 200, and
+    /// lets each go when it cools below one read a second. It needs a cache with a loader of its
+    /// own. Default: none.
+    pub fn keep_hot_keys_warm(mut self, keys: usize) -> Self {
+        self.hot_keys_kept_warm = keys;
+        self
+    }
+
     /// How long "does not exist" is remembered, at most the TTL. Zero turns it off. Default: 30 s.
     pub fn negative_ttl(mut self, ttl: Duration) -> Self {
         self.policy.negative_ttl = ttl;

@@ -47,6 +47,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             Ok(means) => means,
             Err(error) => return jobs.into_iter().for_each(|job| self.fail(job, error.clone())),
         };
+        jobs.iter().for_each(|job| self.count_expiry(job));
         let (cache, keys) = (&*self.name, jobs.len());
         let (span, deadline) = match purpose {
             Purpose::Caller(deadline) => {
@@ -175,7 +176,11 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             let key = &*job.key().value;
             match self.seal(key, value, None, load_time).and_then(|record| self.admit(key, record))
             {
-                Ok(admission) => Some(Loaded { job, ticket, admission }),
+                Ok(admission) => Some(Loaded {
+                    job,
+                    ticket,
+                    admission: Admission { load_time: Some(load_time), ..admission },
+                }),
                 Err(error) => {
                     self.fail(job, error);
                     None

@@ -10,6 +10,9 @@ use crate::l1::{Admission, Seq, Standing, Ticket};
 use crate::observe::{Counter, Event};
 use crate::origin::Demand;
 
+/// This many callers of one fill are reported as a stampede.
+const STAMPEDE: u64 = 10;
+
 /// Dropping it frees all that it holds: the lease, and then the flight's slot.
 pub(super) struct Job<K: AnyKey, V> {
     #[cfg(feature = "redis")]
@@ -63,12 +66,6 @@ impl<K: AnyKey, V> Job<K, V> {
     pub(super) fn key(&self) -> &Key<K> {
         self.pilot.key()
     }
-
-    fn land(self, outcome: Outcome<V>) {
-        #[cfg(feature = "redis")]
-        drop(self.lease);
-        self.pilot.land(outcome);
-    }
 }
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
@@ -85,6 +82,16 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         (joined.arrival, job)
     }
 
+    pub(super) fn count_expiry(&self, job: &Job<K, V>) {
+        if job.seen.is_some() {
+            let (key, now) = (job.key(), self.clock.now());
+            let expired = self.l1.inspect(key.hash, &*key.value, now, |entry, _| {
+                Some(now >= entry.deadlines.fresh_until)
+            });
+            self.observer.counters.add(Counter::ExpiredFills, (expired == Some(true)).into());
+        }
+    }
+
     /// Takes a ticket, unless L1 has been filled since the job's caller looked, which ends the job.
     /// The ticket comes first, so a `set` either shows here or revokes it.
     pub(super) fn begin(&self, job: Job<K, V>) -> Option<(Job<K, V>, Ticket)> {
@@ -99,13 +106,10 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         });
         let Some(record) = filled else { return Some((job, ticket)) };
         let want = job.want;
-        job.land(Ok(Filled {
-            record,
-            source: Source::L1,
-            want,
-            began: ticket.issued(),
-            kept: true,
-        }));
+        self.land(
+            job,
+            Ok(Filled { record, source: Source::L1, want, began: ticket.issued(), kept: true }),
+        );
         None
     }
 
@@ -133,7 +137,18 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             self.observer.count(Counter::RefusedCommits);
         }
         let want = job.want;
-        job.land(Ok(Filled { record, source, want, began: ticket.issued(), kept }));
+        self.land(job, Ok(Filled { record, source, want, began: ticket.issued(), kept }));
+    }
+
+    fn land(&self, job: Job<K, V>, outcome: Outcome<V>) {
+        #[cfg(feature = "redis")]
+        drop(job.lease);
+        let callers = job.pilot.shared().callers();
+        let stampede = (callers >= STAMPEDE).then(|| job.pilot.key().clone());
+        job.pilot.land(outcome);
+        if let Some(key) = stampede {
+            self.observer.emit(Event::StampedeAbsorbed { key: K::clone(&key.value), callers });
+        }
     }
 
     /// The error is not cached, but reloads of the entry that covers for it back off.
@@ -143,10 +158,11 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             entry.note_failed_reload(now);
             Some(())
         });
+        self.observer.heat.name(key);
         if matches!(job.want, Want::Young(_)) {
             self.observer
                 .emit(Event::RefreshFailed { key: K::clone(&key.value), error: error.clone() });
         }
-        job.land(Err(error));
+        self.land(job, Err(error));
     }
 }

@@ -9,6 +9,7 @@ mod read;
 mod shared;
 mod upkeep;
 mod warm;
+mod watch;
 mod write;
 
 use std::hash::Hash;
@@ -26,7 +27,7 @@ pub(crate) use self::write::Write;
 use crate::clock::Clock;
 use crate::daemon::Daemon;
 use crate::entry::{Item, Key, Record};
-use crate::error::{Error, shielded};
+use crate::error::{Error, ErrorKind, shielded};
 use crate::flight::Flights;
 use crate::guard::Bloom;
 use crate::l1::{Admission, L1};
@@ -51,6 +52,7 @@ pub(crate) struct Core<K, V> {
     pub(crate) policy: Policy,
     pub(crate) hooks: Hooks<K, V>,
     pub(crate) loader: Option<Loader<K, V>>,
+    pub(crate) hot_keys_kept_warm: usize,
     pub(crate) bloom: Option<Arc<Bloom<K>>>,
     pub(crate) l1: L1<K, V>,
     #[cfg(feature = "redis")]
@@ -109,6 +111,16 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             .map_or(Ok(true), |accepts| shielded("the key validator", || accepts(key)))
     }
 
+    /// Refuses a key that could never be filled.
+    fn check_key(&self, key: &K) -> Result<(), Error> {
+        if !self.accepts(key)? {
+            return Err(Error::new(ErrorKind::InvalidKey, "the key validator refused the key"));
+        }
+        #[cfg(feature = "redis")]
+        self.l2.as_ref().map(|l2| l2.address(key)).transpose()?;
+        Ok(())
+    }
+
     /// Gives a new value its tags and its deadlines.
     fn seal(
         &self,
@@ -149,7 +161,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             _ => 1,
         };
         let hit_until = self.policy.hit_until(|| self.clock.now(), &record.deadlines);
-        Ok(Admission { record, weight, hit_until })
+        Ok(Admission { record, weight, hit_until, load_time: None })
     }
 
     pub(crate) fn stats(&self) -> Stats {

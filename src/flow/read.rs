@@ -43,7 +43,6 @@ pub(super) enum Look<V> {
 pub(super) struct Seen {
     born: Seq,
     has_value: bool,
-    expired: bool,
 }
 
 /// The terms of one call that missed.
@@ -68,6 +67,10 @@ pub(super) enum Boarding<K: AnyKey, V> {
     Seated(Seat<V>, Option<Job<K, V>>),
 }
 
+fn hit_counter<V>(content: &Content<V>) -> Counter {
+    if content.is_some() { Counter::L1Hits } else { Counter::NegativeHits }
+}
+
 fn answer<V>(content: Content<V>, source: Source, freshness: Freshness) -> Option<Cached<V>> {
     content.map(|item| Cached::new(item, source, freshness))
 }
@@ -80,17 +83,13 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let content = self.l1.hit(hash, key, self.clock.now())?;
-        Some(self.count_hit(content))
+        let content = self.l1.hit(hash, key, self.clock.now());
+        self.observer.read(hash, content.as_ref().map(hit_counter));
+        Some(answer(content?, Source::L1, Freshness::Fresh))
     }
 
-    #[inline]
     fn count_hit(&self, content: Content<V>) -> Option<Cached<V>> {
-        self.observer.count(if content.is_some() {
-            Counter::L1Hits
-        } else {
-            Counter::NegativeHits
-        });
+        self.observer.count(hit_counter(&content));
         answer(content, Source::L1, Freshness::Fresh)
     }
 
@@ -216,11 +215,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                     self.count_stale(entry.content.clone(), Staleness::OriginFailed),
                     None,
                 ),
-                Plan::Retry | Plan::Fill => Look::Miss(Some(Seen {
-                    born: entry.born,
-                    has_value: entry.content.is_some(),
-                    expired: now >= entry.deadlines.fresh_until,
-                })),
+                Plan::Retry | Plan::Fill => {
+                    Look::Miss(Some(Seen { born: entry.born, has_value: entry.content.is_some() }))
+                }
             })
         });
         look.unwrap_or(Look::Miss(None))
@@ -289,9 +286,6 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             return Ok(true);
         }
         self.observer.count(Counter::L1Misses);
-        if seen.is_some_and(|seen| seen.expired) {
-            self.observer.count(Counter::ExpiredMisses);
-        }
         Ok(false)
     }
 

@@ -119,6 +119,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         if matches!(answer.verdict, Verdict::Won(_) | Verdict::Bypass) {
             self.observer.count(Counter::L2Misses);
         }
+        // Keys can be personal data, so they are logged at no higher level.
+        tracing::debug!(key = %pending.address, verdict = answer.verdict.name(), "asked Redis");
         match answer.verdict {
             Verdict::Found(record) => {
                 self.observer.count(Counter::L2Hits);

@@ -15,7 +15,7 @@ use crate::guard::Bloom;
 use crate::observe::Event;
 use crate::policy::reload_pause;
 
-const TICK: Duration = Duration::from_secs(1);
+pub(super) const TICK: Duration = Duration::from_secs(1);
 /// A sweep visits every entry, so a large cache sweeps less often.
 const SWEEP_PAUSE_PER_ENTRY: Duration = Duration::from_micros(20);
 const FILTER_POLL: Duration = Duration::from_millis(50);
@@ -76,6 +76,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let mut tasks = JoinSet::new();
         if let Some(core) = weak.upgrade().filter(|core| !core.is_closed()) {
             tasks.spawn(Self::tend_l1(weak.clone()));
+            tasks.spawn(Self::watch(weak.clone()));
             if core.loader.is_some() {
                 tasks.spawn(Self::tend_warm_keys(weak.clone(), core.work.warm.clone()));
             }

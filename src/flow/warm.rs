@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
@@ -63,6 +63,8 @@ struct Schedule<K> {
     keys: HashMap<Key<K>, Warm>,
     agenda: BTreeMap<Turn, Key<K>>,
     turns: u64,
+    /// The keys that are here only because they are hot.
+    hot: HashSet<Key<K>>,
 }
 
 /// When a key is next looked at. The number tells whether it was moved while its fill ran.
@@ -76,6 +78,18 @@ struct Warm {
 }
 
 impl<K: AnyKey> Schedule<K> {
+    fn add(&mut self, key: &Key<K>, interval: Duration) {
+        let new = Warm { interval, turn: (Time::NEVER, 0), failures: 0 };
+        self.hot.remove(key);
+        self.keys.entry(key.clone()).or_insert(new).interval = interval;
+        self.book(key, Time::LONG_AGO);
+    }
+
+    fn remove(&mut self, key: &Key<K>) -> bool {
+        self.hot.remove(key);
+        self.keys.remove(key).is_some_and(|warm| self.agenda.remove(&warm.turn).is_some())
+    }
+
     fn book(&mut self, key: &Key<K>, at: Time) -> Option<Warm> {
         let warm = self.keys.get_mut(key)?;
         self.agenda.remove(&warm.turn);
@@ -88,7 +102,12 @@ impl<K: AnyKey> Schedule<K> {
 
 impl<K: AnyKey> WarmKeys<K> {
     pub(super) fn new() -> Self {
-        let schedule = Schedule { keys: HashMap::default(), agenda: BTreeMap::new(), turns: 0 };
+        let schedule = Schedule {
+            keys: HashMap::default(),
+            agenda: BTreeMap::new(),
+            turns: 0,
+            hot: HashSet::default(),
+        };
         Self {
             schedule: Mutex::new(schedule),
             in_use: AtomicBool::new(false),
@@ -99,15 +118,29 @@ impl<K: AnyKey> WarmKeys<K> {
 
     fn add(&self, key: &Key<K>, interval: Duration) {
         self.in_use.store(true, Ordering::Release);
-        let new = Warm { interval, turn: (Time::NEVER, 0), failures: 0 };
-        self.schedule.lock().keys.entry(key.clone()).or_insert(new).interval = interval;
-        self.review(key);
+        self.schedule.lock().add(key, interval);
+        self.changed.notify_one();
     }
 
-    fn remove(&self, key: &Key<K>) -> bool {
+    /// Keeps these keys warm, in place of those that were hot before. Registered keys stay.
+    pub(super) fn follow_heat(&self, hot: HashSet<Key<K>>) {
+        self.in_use.store(true, Ordering::Release);
         let mut schedule = self.schedule.lock();
-        let removed = schedule.keys.remove(key);
-        removed.is_some_and(|warm| schedule.agenda.remove(&warm.turn).is_some())
+        for cooled in schedule.hot.difference(&hot).cloned().collect::<Vec<_>>() {
+            schedule.remove(&cooled);
+        }
+        for key in hot {
+            if !schedule.keys.contains_key(&key) {
+                schedule.add(&key, Duration::MAX);
+                schedule.hot.insert(key);
+            }
+        }
+        drop(schedule);
+        self.changed.notify_one();
+    }
+
+    pub(super) fn contains(&self, key: &Key<K>) -> bool {
+        self.schedule.lock().keys.contains_key(key)
     }
 
     /// The key's entry has changed, so it may need a load sooner than planned.
@@ -172,11 +205,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
 
     pub(crate) fn keep_warm(self: &Arc<Self>, key: K, interval: Duration) -> Result<(), Error> {
         Error::require(!interval.is_zero(), "interval", NOT_ZERO)?;
-        if !self.accepts(&key)? {
-            return Err(Error::new(ErrorKind::InvalidKey, "the key validator refused the key"));
-        }
-        #[cfg(feature = "redis")]
-        self.l2.as_ref().map(|l2| l2.address(&key)).transpose()?;
+        self.check_key(&key)?;
         self.work.warm.add(&self.l1.key(key), interval);
         // Outside a runtime, warming begins with the cache's first call inside one.
         self.start()
@@ -184,7 +213,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     }
 
     pub(crate) fn stop_keeping_warm(&self, key: K) -> bool {
-        self.work.warm.remove(&self.l1.key(key))
+        let key = self.l1.key(key);
+        self.work.warm.schedule.lock().remove(&key)
     }
 
     pub(crate) async fn warm_up(

@@ -106,6 +106,10 @@ where
         look(entry)
     }
 
+    pub(super) fn key_with(&self, hash: KeyHash) -> Option<K> {
+        self.shared.map.pin().get_key_value(&hash).map(|(seated, _)| seated.key.clone())
+    }
+
     #[inline]
     fn is_evicting(&self) -> bool {
         self.shared.pressure.load(Ordering::Relaxed) > 0
@@ -226,6 +230,12 @@ impl Hash for Seat {
 impl<K> Equivalent<Seated<K>> for Seat {
     fn equivalent(&self, seated: &Seated<K>) -> bool {
         *self == seated.seat
+    }
+}
+
+impl<K> Equivalent<Seated<K>> for KeyHash {
+    fn equivalent(&self, seated: &Seated<K>) -> bool {
+        *self == seated.seat.hash
     }
 }
 

@@ -10,8 +10,10 @@ mod tickets;
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
+use std::time::Duration;
 
 use foldhash::quality::RandomState;
 
@@ -47,6 +49,7 @@ pub(crate) struct Entry<V> {
     reported: AtomicU16,
     failures: AtomicU8,
     weight: u32,
+    load_micros: Option<NonZeroU32>,
     /// Its ticket's number, which no other entry has.
     pub(crate) born: Seq,
     pub(crate) deadlines: Deadlines,
@@ -57,6 +60,8 @@ pub(crate) struct Admission<V> {
     pub(crate) record: Record<V>,
     pub(crate) weight: u32,
     pub(crate) hit_until: Time,
+    /// If this instance loaded it.
+    pub(crate) load_time: Option<Duration>,
 }
 
 /// How far an entry that has not been invalidated here can be trusted.
@@ -81,9 +86,16 @@ impl<V> Entry<V> {
             reported: AtomicU16::new(0),
             failures: AtomicU8::new(0),
             weight: admission.weight,
+            load_micros: admission.load_time.map(|took| {
+                NonZeroU32::MIN.saturating_add(took.as_micros().try_into().unwrap_or(u32::MAX))
+            }),
             born,
             deadlines: *deadlines,
         }
+    }
+
+    pub(crate) fn load_time(&self) -> Option<Duration> {
+        self.load_micros.map(|micros| Duration::from_micros(u64::from(micros.get() - 1)))
     }
 
     /// True for one caller each time that a reload falls due.
@@ -135,6 +147,11 @@ where
 
     pub(crate) fn key(&self, key: K) -> Key<K> {
         Key { hash: self.hash(&key), value: Arc::new(key) }
+    }
+
+    /// The key that has this hash, if it has an entry.
+    pub(crate) fn key_with(&self, hash: KeyHash) -> Option<K> {
+        self.index.key_with(hash)
     }
 
     /// The content, if it is fresh and nothing is due. Anything else is left to [`Self::inspect`].

@@ -49,6 +49,19 @@ pub(crate) enum Verdict<V> {
     Failed,
 }
 
+impl<V> Verdict<V> {
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Found(_) => "found",
+            Self::Won(_) => "lease won",
+            Self::Held(_) => "lease held",
+            Self::Again => "changed",
+            Self::Bypass => "bypassed",
+            Self::Failed => "failed",
+        }
+    }
+}
+
 /// One key on its way through the steps.
 struct Probe<'a, V> {
     ask: &'a Ask<'a>,

@@ -139,6 +139,12 @@ impl<K: 'static, V: 'static> L2Options<K, V> {
     }
 }
 
+impl std::fmt::Display for Address {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.escape_ascii().fmt(f)
+    }
+}
+
 impl<K, V: 'static> L2<K, V> {
     pub(crate) fn address(&self, key: &K) -> Result<Address, Error> {
         Ok(self.space.names.address(&self.keys.text(key, self.max_key_size)?))

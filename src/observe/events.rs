@@ -16,9 +16,57 @@ const CAPACITY: usize = 256;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Something that an operator may want to know at once.
+///
+/// Each kind also goes to `tracing`, without its key. Warnings of one kind are 10 s apart at least.
+///
+/// ```
+/// # use herdless::{Cache, Event};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::Error> {
+/// # let cache: Cache<u64, String> = Cache::builder("products").build()?;
+/// let mut events = cache.events();
+/// tokio::spawn(async move {
+///     while let Some(event) = events.recv().await {
+///         if let Event::StampedeAbsorbed { key, callers } = event {
+///             println!("{callers} callers waited for product {key}");
+///         }
+///     }
+/// });
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event<K> {
+    /// A breakdown is coming: one of the ten hottest keys, read ten times a second or more, will
+    /// expire within 2 s with nothing set to refresh it, or its refresh has failed.
+    HotKeyExpiring {
+        /// The key.
+        key: K,
+        /// An estimate, on this instance.
+        reads_per_second: f64,
+        /// How much longer it is fresh.
+        expires_in: Duration,
+    },
+    /// A breakdown was absorbed: ten or more callers on this instance waited for one fill.
+    StampedeAbsorbed {
+        /// The key that they missed.
+        key: K,
+        /// How many they were.
+        callers: u64,
+    },
+    /// Penetration: in the last second, at least 100 reads and half of those that were not hits
+    /// asked for keys that do not exist, and that is three times the usual number.
+    AbsentSurge {
+        /// How many such reads there were.
+        keys: u64,
+        /// How many of them reached the origin. The guards turned away the rest.
+        loaded: u64,
+    },
+    /// Avalanche: in the last second, at least 100 keys and a twentieth of L1 had to be filled
+    /// because they had expired, and that is three times the usual number.
+    ExpiryWave {
+        /// How many keys.
+        keys: u64,
+    },
     /// A background reload failed. The old value stays until its deadlines.
     RefreshFailed {
         /// The key that was being reloaded.
@@ -94,6 +142,21 @@ impl<K: Clone> Outbox<K> {
                 tracing::info!(cache, ?state, "the origin's circuit breaker changed state");
             }
             _ if !self.may_warn(event) => {}
+            Event::HotKeyExpiring { reads_per_second, expires_in, .. } => {
+                tracing::warn!(
+                    cache,
+                    reads_per_second,
+                    ?expires_in,
+                    "a hot key is about to expire and has not been refreshed"
+                );
+            }
+            Event::StampedeAbsorbed { callers, .. } => {
+                tracing::warn!(cache, callers, "a stampede on one key was absorbed")
+            }
+            Event::AbsentSurge { keys, loaded } => {
+                tracing::warn!(cache, keys, loaded, "a surge of absent keys")
+            }
+            Event::ExpiryWave { keys } => tracing::warn!(cache, keys, "a wave of expiries"),
             Event::LinkChanged { state, cause: Some(cause) } => {
                 tracing::warn!(cache, ?state, %cause, "the link to Redis is not up")
             }

@@ -10,7 +10,7 @@ use serde::ser::SerializeStruct;
 
 /// Lists each counter once, for the `Counter` enum and the fields of `Stats`.
 macro_rules! counters {
-    ($($(#[$doc:meta])* $field:ident: $variant:ident,)*) => {
+    ($(#[doc = $doc:literal] $field:ident: $variant:ident,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum Counter { $($variant,)* }
 
@@ -36,7 +36,7 @@ macro_rules! counters {
         #[derive(Clone, Debug, Default, Serialize)]
         #[non_exhaustive]
         pub struct Stats {
-            $($(#[$doc])* pub $field: u64,)*
+            $(#[doc = $doc] pub $field: u64,)*
             /// How long the loader's calls took, failed ones included.
             pub load_latency: Latencies,
             /// Gauge: entries in L1, remembered absences included.
@@ -67,6 +67,12 @@ macro_rules! counters {
             pub(super) fn from_counters(total: impl Fn(Counter) -> u64) -> Self {
                 Self { $($field: total(Counter::$variant),)* ..Self::default() }
             }
+
+            /// Each counter's metric name, description and count.
+            #[cfg(feature = "metrics")]
+            pub(super) fn counters(&self) -> [(&'static str, &'static str, u64); Counter::COUNT] {
+                [$((concat!("herdless_", stringify!($field), "_total"), $doc, self.$field),)*]
+            }
         }
 
         impl Sub for &Stats {
@@ -83,16 +89,18 @@ macro_rules! counters {
 }
 
 counters! {
+    /// Keys that were read, by any call but a forced reload.
+    reads: Reads,
     /// Reads answered with a fresh value from L1.
     l1_hits: L1Hits,
     /// Reads answered "absent" from L1.
     negative_hits: NegativeHits,
     /// Reads that L1 could not answer at once, and that a guard did not turn away.
     l1_misses: L1Misses,
-    /// Those of them that found an expired entry in L1.
-    expired_misses: ExpiredMisses,
-    /// Those of them that joined a fill which was already under way.
+    /// Misses that joined a fill which was already under way.
     merged_callers: MergedCallers,
+    /// Fills that began because an entry in L1 had expired.
+    expired_fills: ExpiredFills,
     /// Fills that took a value or an absence from Redis.
     l2_hits: L2Hits,
     /// Fills that found nothing usable in Redis. A Redis failure is not a miss.
@@ -198,6 +206,15 @@ impl Latencies {
         Duration::from_micros(
             self.0.as_ref().map_or(0, |micros| micros.value_at_quantile(quantile)),
         )
+    }
+
+    /// Each recorded duration, with how often it occurred.
+    #[cfg(feature = "metrics")]
+    pub(super) fn buckets(&self) -> impl Iterator<Item = (Duration, u64)> {
+        let recorded = self.0.iter().flat_map(Histogram::iter_recorded);
+        recorded.map(|bucket| {
+            (Duration::from_micros(bucket.value_iterated_to()), bucket.count_at_value())
+        })
     }
 
     pub(super) fn record(&mut self, took: Duration) {

@@ -1,0 +1,80 @@
+# Prometheus alert rules for the `metrics` feature. The thresholds are a starting point.
+groups:
+  - name: herdless
+    rules:
+      - alert: HerdlessBreakdown
+        expr: >
+          sum by (cache) (rate(herdless_merged_callers_total[1m])) > 50
+          and sum by (cache) (rate(herdless_merged_callers_total[1m])) > 3 * sum by (cache) (rate(herdless_merged_callers_total[30m] offset 2m))
+        for: 0m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Many callers are waiting for the same keys (cache {{ $labels.cache }})"
+          description: "Look at hot_keys(). Turn on refresh_ahead, or keep those keys warm."
+      - alert: HerdlessPenetration
+        expr: >
+          sum by (cache) (rate(herdless_absent_loads_total[1m])) > 50
+          and sum by (cache) (rate(herdless_absent_loads_total[1m])) > 3 * sum by (cache) (rate(herdless_absent_loads_total[30m] offset 2m))
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Keys that do not exist are reaching the origin (cache {{ $labels.cache }})"
+          description: "Find the source. Add a key validator or a Bloom filter."
+      - alert: HerdlessAvalanche
+        expr: >
+          sum by (cache) (rate(herdless_expired_fills_total[1m])) > 50
+          and sum by (cache) (rate(herdless_expired_fills_total[1m])) > 3 * sum by (cache) (rate(herdless_expired_fills_total[30m] offset 2m))
+        for: 0m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Many keys are expiring together (cache {{ $labels.cache }})"
+          description: "Raise the jitter, or allow stale_while_revalidate."
+      - alert: HerdlessLinkDown
+        expr: >
+          sum by (cache) (herdless_link_down) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "An instance is cut off from Redis (cache {{ $labels.cache }})"
+          description: "It serves stale values and queues its writes. stats().last_link_error has the cause."
+      - alert: HerdlessOriginOverloaded
+        expr: >
+          sum by (cache) (rate(herdless_loads_shed_total[1m])) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Loads are being shed at the origin limit (cache {{ $labels.cache }})"
+          description: "Callers get stale values, the fallback or an error. Lengthen the TTL with set_ttl."
+      - alert: HerdlessOriginFailing
+        expr: >
+          (sum by (cache) (rate(herdless_load_errors_total[5m])) + sum by (cache) (rate(herdless_load_timeouts_total[5m])))
+          / sum by (cache) (rate(herdless_loads_total[5m])) > 0.1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "More than a tenth of loads fail (cache {{ $labels.cache }})"
+          description: "Stale values cover for it only until stale_if_error runs out."
+      - alert: HerdlessBreakerOpen
+        expr: >
+          sum by (cache) (herdless_breaker_open) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The origin's circuit breaker is open (cache {{ $labels.cache }})"
+          description: "No loads run but a probe."
+      - alert: HerdlessUnreadableEntries
+        expr: >
+          sum by (cache) (rate(herdless_decode_failures_total[5m])) > 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Entries in Redis cannot be read (cache {{ $labels.cache }})"
+          description: "That is normal during a deploy. Otherwise two versions or two programs share a cache name."
