@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 
 use super::job::Purpose;
-use super::read::{Boarding, Look, Seen};
+use super::miss::Boarding;
+use super::read::{Look, Seen};
 use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
 use crate::entry::{Cached, Key, Want};
 use crate::error::Error;

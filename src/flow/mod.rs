@@ -3,6 +3,7 @@
 mod batch;
 mod fill;
 mod job;
+mod miss;
 mod plan;
 mod read;
 #[cfg(feature = "redis")]

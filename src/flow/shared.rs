@@ -184,13 +184,17 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         if !commits.is_empty() {
             for (one, fate) in committing.into_iter().zip(l2.space.commit(commits).await) {
                 match fate {
-                    Fate::Refused => self.hand_over(
-                        one.job,
-                        &one.ticket,
-                        one.admission.record,
-                        Source::Origin,
-                        false,
-                    ),
+                    Fate::Refused => {
+                        // What overtook the load covers the old value too, and its notice may be lost.
+                        self.l1.discard_older(one.job.key(), &one.ticket);
+                        self.hand_over(
+                            one.job,
+                            &one.ticket,
+                            one.admission.record,
+                            Source::Origin,
+                            false,
+                        );
+                    }
                     Fate::Stored | Fate::Unknown => kept.push(one),
                 }
             }
@@ -200,7 +204,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
 
     /// The part of a read that never loads which comes after L1.
     pub(super) async fn read_shared(&self, l2: &L2<K, V>, key: &Key<K>) -> Answer<V> {
-        let address = l2.address(&key.value)?;
+        let (address, call) = (l2.address(&key.value)?, self.call(Mode::Normal));
         for _ in 0..MAX_RESTARTS {
             if l2.space.prepare().await.is_err() {
                 break;
@@ -231,6 +235,6 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 }
             }
         }
-        Ok(self.stand_in(key, Mode::Normal, Staleness::RedisDown))
+        Ok(self.stand_in(key, &call, Staleness::RedisDown))
     }
 }

@@ -302,16 +302,22 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let now = self.clock.now();
         let (at, failures) = match outcome {
             Some(Ok(filled)) if filled.record.deadlines.span().is_zero() => {
-                (now + state.interval.min(self.policy.ttl.load()), 0)
+                (now + state.interval.min(self.policy.ttl.load()).max(SHORTEST_INTERVAL), 0)
             }
             Some(Ok(filled)) if filled.kept => {
-                (Want::Young(state.interval).met_until(&filled.record.deadlines), 0)
+                let deadlines = &filled.record.deadlines;
+                (
+                    Want::Young(state.interval)
+                        .met_until(deadlines)
+                        .max(deadlines.loaded_at + SHORTEST_INTERVAL),
+                    0,
+                )
             }
             Some(Ok(_)) => (now + reload_pause(0), 0),
             Some(Err(_)) | None => {
                 (now + reload_pause(state.failures), state.failures.saturating_add(1))
             }
         };
-        self.work.warm.rebook(key, state.turn, at.max(now + SHORTEST_INTERVAL), failures);
+        self.work.warm.rebook(key, state.turn, at, failures);
     }
 }

@@ -115,7 +115,7 @@ impl<V> Entry<V> {
     pub(crate) fn note_failed_reload(&self, now: Time) {
         let failures = self.failures.load(Ordering::Relaxed).saturating_add(1);
         self.failures.store(failures, Ordering::Relaxed);
-        self.reload_at.set(self.deadlines.refresh_at.max(now + reload_pause(failures)));
+        self.reload_at.set(now + reload_pause(failures));
     }
 }
 
@@ -287,6 +287,13 @@ where
         let mut desk = self.tickets.desk(key.hash);
         desk.revoke();
         self.index.remove_if(key.hash, &key.value, |_| true);
+    }
+
+    /// Removes the key's entry if it is from before this ticket.
+    #[cfg(feature = "redis")]
+    pub(crate) fn discard_older(&self, key: &Key<K>, ticket: &Ticket) {
+        let _desk = self.tickets.desk(key.hash);
+        self.index.remove_if(key.hash, &key.value, |entry| entry.born < ticket.issued());
     }
 
     pub(crate) fn invalidate_tag(&self, tag: &str) {
