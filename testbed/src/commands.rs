@@ -27,6 +27,11 @@ impl Commands {
         self.0.get(&name.to_lowercase()).copied().unwrap_or(0)
     }
 
+    /// Each command with its calls, by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.0.iter().map(|(name, calls)| (name.as_str(), *calls))
+    }
+
     /// The same without some commands, such as those of a heartbeat.
     #[must_use]
     pub fn without(mut self, names: &[&str]) -> Self {
