@@ -34,11 +34,7 @@ impl Backend {
             (server.url(), Place::Throwaway(Box::new(server)))
         };
         let namespace = format!("herdless-bench-{:016x}", rand::random::<u64>());
-        Ok(Self {
-            url,
-            namespace,
-            place,
-        })
+        Ok(Self { url, namespace, place })
     }
 
     /// Where the server is.

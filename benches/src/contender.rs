@@ -57,10 +57,7 @@ pub struct Answer {
 
 impl From<&Item> for Answer {
     fn from(item: &Item) -> Self {
-        Self {
-            key: item.key,
-            loaded_at: item.loaded_at(),
-        }
+        Self { key: item.key, loaded_at: item.loaded_at() }
     }
 }
 

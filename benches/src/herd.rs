@@ -17,10 +17,7 @@ use crate::report::{self, Bound, Host, Target};
 use crate::{Backend, Contender, Fleet, HERDLESS, Origin, OriginOptions, Setup, cli};
 
 /// The shape for which the targets are set.
-const STANDARD: Shape = Shape {
-    instances: 4,
-    waiters: 250,
-};
+const STANDARD: Shape = Shape { instances: 4, waiters: 250 };
 
 /// Time for commands that follow the last answer, such as an unlock, to be counted.
 const AFTERMATH: Duration = Duration::from_millis(10);
@@ -221,16 +218,8 @@ fn median<T: Ord>(rounds: &[Round], figure: impl Fn(&Round) -> T) -> &Round {
 fn print(options: &Options, title: &str, summaries: &[Summary]) {
     let (latency, rounds) = (options.origin.origin_latency, options.rounds);
     println!("\n{title}, cold key, {latency:?} load; medians of {rounds} rounds");
-    let header = [
-        "",
-        "loads",
-        "(most)",
-        "Redis commands",
-        "p50",
-        "p99",
-        "p99 beyond the load",
-        "(worst)",
-    ];
+    let header =
+        ["", "loads", "(most)", "Redis commands", "p50", "p99", "p99 beyond the load", "(worst)"];
     let row = |summary: &Summary| {
         [
             summary.contender.to_owned(),
@@ -252,41 +241,20 @@ fn print(options: &Options, title: &str, summaries: &[Summary]) {
 }
 
 fn targets_of(title: &str, summaries: &[Summary]) -> Option<Vec<Target>> {
-    let find = |it: Contender| {
-        summaries
-            .iter()
-            .find(|summary| summary.contender == it.name)
-    };
+    let find = |it: Contender| summaries.iter().find(|summary| summary.contender == it.name);
     let ours = find(HERDLESS)?;
     let standard = |max| match ours.shape == STANDARD {
         true => Bound::AtMost(max),
         false => Bound::Unbounded,
     };
     let target = |what, measured, bound| Target::new(format!("{title}: {what}"), measured, bound);
-    let loads = target(
-        "most loads in a round",
-        ours.most_loads as f64,
-        Bound::AtMost(1.0),
-    );
+    let loads = target("most loads in a round", ours.most_loads as f64, Bound::AtMost(1.0));
     let commands = ours.redis_commands.map(|count| {
-        target(
-            "Redis commands, with scripts and heartbeats",
-            count as f64,
-            standard(30.0),
-        )
+        target("Redis commands, with scripts and heartbeats", count as f64, standard(30.0))
     });
     let excess = find(POLLING_LOCK).map(|lock| {
         let ratio = ours.p99_beyond_load_ms / lock.p99_beyond_load_ms;
-        target(
-            "p99 beyond the load / the polling lock's",
-            ratio,
-            standard(0.25),
-        )
+        target("p99 beyond the load / the polling lock's", ratio, standard(0.25))
     });
-    Some(
-        [Some(loads), commands, excess]
-            .into_iter()
-            .flatten()
-            .collect(),
-    )
+    Some([Some(loads), commands, excess].into_iter().flatten().collect())
 }

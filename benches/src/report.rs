@@ -88,11 +88,7 @@ impl Target {
     /// A target with its outcome.
     pub fn new(what: impl Into<String>, measured: f64, bound: Bound) -> Self {
         let what = what.into();
-        Self {
-            what,
-            measured,
-            bound,
-        }
+        Self { what, measured, bound }
     }
 
     fn row(&self) -> [String; 4] {
@@ -103,12 +99,7 @@ impl Target {
             Bound::Unbounded => (String::new(), ""),
         };
         let measured = (self.measured * 1e3).round() / 1e3;
-        [
-            self.what.clone(),
-            measured.to_string(),
-            bound,
-            verdict.to_owned(),
-        ]
+        [self.what.clone(), measured.to_string(), bound, verdict.to_owned()]
     }
 }
 

@@ -17,10 +17,8 @@ pub const HERDLESS: Contender = Contender {
 };
 
 /// The same behind a Bloom filter of the origin's keys.
-pub const HERDLESS_WITH_BLOOM: Contender = Contender {
-    name: "herdless-bloom",
-    start: |setup| Box::pin(start_with_bloom(setup)),
-};
+pub const HERDLESS_WITH_BLOOM: Contender =
+    Contender { name: "herdless-bloom", start: |setup| Box::pin(start_with_bloom(setup)) };
 
 const NAME: &str = "items";
 

@@ -14,11 +14,7 @@ const LONG: Duration = Duration::from_secs(60);
 
 /// Two instances, before an origin that has the key 0 and no other.
 async fn fleet(backend: &Backend, contender: Contender, ttl: Duration) -> Arc<Fleet> {
-    let origin = OriginOptions {
-        origin_latency: LOAD,
-        pool_size: 100,
-        value_size: 10,
-    };
+    let origin = OriginOptions { origin_latency: LOAD, pool_size: 100, value_size: 10 };
     let setup = Setup {
         redis_url: backend.url(),
         prefix: backend.new_prefix(),
@@ -77,11 +73,7 @@ async fn a_borrowed_redis_is_left_as_it_was() {
 
 #[tokio::test]
 async fn a_stall_counts_against_every_request_that_was_due_in_it() {
-    let request = |key| Request {
-        due: Duration::from_millis(key),
-        instance: 0,
-        key,
-    };
+    let request = |key| Request { due: Duration::from_millis(key), instance: 0, key };
     let stall_once = |request: Request| async move {
         if request.key == 0 {
             std::thread::sleep(LOAD);

@@ -18,10 +18,8 @@ const RETRY: Duration = Duration::from_millis(50);
 
 /// The usual logical expiry: an entry outlives its TTL and is served stale, while whoever wins
 /// `SET NX` reloads it in the background. A key that was never cached takes the polling lock.
-pub const LOGICAL_EXPIRY: Contender = Contender {
-    name: "logical-expiry",
-    start: |setup| Box::pin(start(setup)),
-};
+pub const LOGICAL_EXPIRY: Contender =
+    Contender { name: "logical-expiry", start: |setup| Box::pin(start(setup)) };
 
 async fn start(setup: Setup) -> Result<Box<dyn Instance>> {
     Ok(Box::new(Arc::new(LogicalExpiry {

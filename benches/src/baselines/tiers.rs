@@ -28,11 +28,7 @@ pub(super) struct Entry {
 impl Entry {
     pub(super) fn new(item: Option<Item>, ttl: Duration, grace: Duration) -> Arc<Self> {
         let fresh_until = SystemTime::now() + ttl;
-        Arc::new(Self {
-            item,
-            fresh_until,
-            kept_until: fresh_until + grace,
-        })
+        Arc::new(Self { item, fresh_until, kept_until: fresh_until + grace })
     }
 
     pub(super) fn is_fresh(&self) -> bool {
@@ -89,12 +85,7 @@ impl Tiers {
             .max_capacity(setup.capacity)
             .expire_after(OwnDeadline)
             .build();
-        Ok(Self {
-            setup,
-            local,
-            redis,
-            unlock,
-        })
+        Ok(Self { setup, local, redis, unlock })
     }
 
     pub(super) async fn read(&self, key: u64) -> Result<Option<Arc<Entry>>> {

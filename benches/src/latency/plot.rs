@@ -101,10 +101,7 @@ fn latency_over_time(area: &Area, comparison: &Comparison, plan: &Plan) -> Resul
         .light_line_style(TRANSPARENT)
         .draw()?;
     if let Some((fault, at)) = plan.fault {
-        let (bottom, top) = (
-            (at.as_secs_f64(), range.start),
-            (at.as_secs_f64(), range.end),
-        );
+        let (bottom, top) = ((at.as_secs_f64(), range.start), (at.as_secs_f64(), range.end));
         let label = match fault {
             Fault::Kill => "Redis killed",
             Fault::Freeze => "Redis frozen",
@@ -154,18 +151,10 @@ fn frame<'a, 'b>(area: &'a Area<'b>) -> ChartBuilder<'a, 'static, SVGBackend<'b>
 /// The floor, then each contender, with its pen.
 fn lines(comparison: &Comparison) -> impl Iterator<Item = (&Measurement, ShapeStyle)> {
     let colours = OTHERS.iter().cycle();
-    let contenders = comparison
-        .contenders
-        .iter()
-        .zip(colours)
-        .map(|(run, colour)| {
-            let colour = if run.name == HERDLESS.name {
-                &OURS
-            } else {
-                colour
-            };
-            (run, colour.stroke_width(2))
-        });
+    let contenders = comparison.contenders.iter().zip(colours).map(|(run, colour)| {
+        let colour = if run.name == HERDLESS.name { &OURS } else { colour };
+        (run, colour.stroke_width(2))
+    });
     std::iter::once((&comparison.floor, GREY.stroke_width(1))).chain(contenders)
 }
 
@@ -178,8 +167,5 @@ fn latencies(comparison: &Comparison) -> Range<f64> {
 }
 
 fn time_label(ms: &f64) -> String {
-    format!(
-        "{:?}",
-        std::time::Duration::from_nanos((ms * 1e6).round() as u64)
-    )
+    format!("{:?}", std::time::Duration::from_nanos((ms * 1e6).round() as u64))
 }

@@ -26,14 +26,10 @@ const WARMED_IN_REAL_TIME: u64 = 1_000;
 
 /// What the generator, the scheduler and the clock add to every figure.
 pub(super) async fn floor(options: &Options, plan: &Plan) -> Result<Measurement> {
-    let recorder = drive(options, plan, Instant::now() + LEAD, |_| async {
-        Ok(Outcome::Fresh)
-    })
-    .await?;
+    let recorder =
+        drive(options, plan, Instant::now() + LEAD, |_| async { Ok(Outcome::Fresh) }).await?;
     let requests = plan.requests.len() as u64;
-    Ok(recorder
-        .lock()
-        .finish("generator floor", requests, &[], Some(0)))
+    Ok(recorder.lock().finish("generator floor", requests, &[], Some(0)))
 }
 
 pub(super) async fn measure(
@@ -58,24 +54,16 @@ pub(super) async fn measure(
 
         let (start, fleet) = (Instant::now() + LEAD, fleet.clone());
         let call = move |request| ask(fleet.clone(), request, start);
-        let (recorder, before_fault) = tokio::join!(
-            drive(options, plan, start, call),
-            strike(backend, plan, start)
-        );
+        let (recorder, before_fault) =
+            tokio::join!(drive(options, plan, start, call), strike(backend, plan, start));
         let loads: Vec<_> = origin.take_loads().iter().map(|&at| at - start).collect();
         let commands = match plan.fault {
             Some(_) => before_fault,
             None => backend.commands().await,
         };
-        let commands = commands
-            .zip(mark)
-            .map(|(now, mark)| now.since(&mark).total());
+        let commands = commands.zip(mark).map(|(now, mark)| now.since(&mark).total());
         let requests = plan.requests.len() as u64;
-        anyhow::Ok(
-            recorder?
-                .lock()
-                .finish(contender.name, requests, &loads, commands),
-        )
+        anyhow::Ok(recorder?.lock().finish(contender.name, requests, &loads, commands))
     };
     let measurement = run.await;
     fleet.shutdown().await;

@@ -91,10 +91,7 @@ impl Scenario {
                 (requests, options.keys as u64, rows)
             }
         };
-        ensure!(
-            !requests.is_empty(),
-            "no requests: raise --rate or --duration"
-        );
+        ensure!(!requests.is_empty(), "no requests: raise --rate or --duration");
         Ok(Plan {
             requests: requests.into(),
             duration: options.duration,

@@ -9,17 +9,8 @@ use crate::report::{self, Bound, Target};
 use crate::{Contender, HERDLESS};
 
 pub(super) fn print(comparison: &Comparison) {
-    let header = [
-        "",
-        "p50",
-        "p99",
-        "p99.9",
-        "max",
-        "origin loads",
-        "Redis commands",
-        "past TTL",
-        "failed",
-    ];
+    let header =
+        ["", "p50", "p99", "p99.9", "max", "origin loads", "Redis commands", "past TTL", "failed"];
     let row = |run: &Measurement| {
         [
             run.name.to_owned(),
@@ -64,24 +55,11 @@ pub(super) fn targets(options: &Options, comparisons: &[Comparison]) -> Vec<Targ
     add(ColdHerd, "loads for each herd", loads, AtMost(1.0));
     let excess = |run: &Measurement| run.p99_ms - report::ms(options.origin.origin_latency);
     let ratio = ours.zip(lock).map(|(a, b)| excess(a) / excess(b));
-    add(
-        ColdHerd,
-        "p99 beyond the load / the polling lock's",
-        ratio,
-        AtMost(0.25),
-    );
+    add(ColdHerd, "p99 beyond the load / the polling lock's", ratio, AtMost(0.25));
 
-    let (ours, lock) = (
-        find(HotKeyExpiry, HERDLESS),
-        find(HotKeyExpiry, POLLING_LOCK),
-    );
+    let (ours, lock) = (find(HotKeyExpiry, HERDLESS), find(HotKeyExpiry, POLLING_LOCK));
     let ratio = lock.zip(ours).map(|(a, b)| a.p999_ms / b.p999_ms);
-    add(
-        HotKeyExpiry,
-        "the polling lock's p99.9 / ours",
-        ratio,
-        AtLeast(50.0),
-    );
+    add(HotKeyExpiry, "the polling lock's p99.9 / ours", ratio, AtLeast(50.0));
     let stale = ours.map(|run| run.stale as f64);
     add(HotKeyExpiry, "answers past their TTL", stale, AtMost(0.0));
 
@@ -90,18 +68,8 @@ pub(super) fn targets(options: &Options, comparisons: &[Comparison]) -> Vec<Targ
         let failed = ours.map(|run| run.failed as f64);
         add(outage, "failed requests", failed, AtMost(0.0));
         let over = |healthy| Some(ours?.p99_ms / find(healthy, HERDLESS)?.p99_ms);
-        add(
-            outage,
-            "p99 / the same run with Redis healthy",
-            over(MassExpiry),
-            AtMost(2.0),
-        );
-        add(
-            outage,
-            "p99 / the steady run, where nothing expires",
-            over(Steady),
-            Unbounded,
-        );
+        add(outage, "p99 / the same run with Redis healthy", over(MassExpiry), AtMost(2.0));
+        add(outage, "p99 / the steady run, where nothing expires", over(Steady), Unbounded);
     }
     targets
 }
