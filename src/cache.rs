@@ -34,6 +34,12 @@ where
     V: Send + Sync + 'static,
 {
     /// Starts building a cache. Instances that use one name and one Redis share their entries.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// let names: Cache<u64, String> = Cache::builder("names").max_capacity(1_000).build()?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn builder(name: impl Into<String>) -> Builder<K, V> {
         Builder::new(name.into())
     }
@@ -43,6 +49,19 @@ where
     /// `load` only builds the future, and is not called on a plain hit. The future is polled only
     /// if the origin is needed, perhaps in the background. It keeps running if this call is
     /// cancelled. It runs inside the caller's `tracing` span, but without its task-locals.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// let name = names.get_with(&1, || async { Ok::<_, io::Error>(Some("Ada")) }).await?;
+    /// assert_eq!(name.as_deref(), Some(&"Ada"));
+    ///
+    /// let again = names.get_with(&1, || async { Err("this never runs") }).await?;
+    /// assert_eq!(again.as_deref(), Some(&"Ada"));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -65,6 +84,17 @@ where
 
     /// [`get_with`](Self::get_with), but never a stale value or a fallback.
     ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// let names: Cache<u64, &str> = Cache::builder("names").fallback(|_, _| Some("someone")).build()?;
+    /// let fail = || async { Err("the database is down") };
+    ///
+    /// assert_eq!(names.get_with(&1, fail).await?.as_deref(), Some(&"someone"));
+    /// assert!(names.get_strict_with(&1, fail).await.is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for `get_with`, with nothing to stand in.
@@ -85,6 +115,17 @@ where
     /// The result of a load that begins after this call, whatever is cached. It replaces the value
     /// in both tiers, and other instances drop theirs.
     ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set(1, "Ada").await?;
+    /// let name = names.reload_with(&1, || async { Ok::<_, io::Error>(Some("Grace")) }).await?;
+    /// assert_eq!(name.as_deref(), Some(&"Grace"));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for `get_with`, with nothing to stand in. The old value then stays cached.
@@ -104,6 +145,16 @@ where
 
     /// The value for `key` if L1 or Redis has one. It never loads, and never waits for a load.
     ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// assert!(names.get_cached(&1).await?.is_none());
+    /// names.set(1, "Ada").await?;
+    /// assert_eq!(names.get_cached(&1).await?.as_deref(), Some(&"Ada"));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// The key cannot be used with Redis.
@@ -118,6 +169,17 @@ where
     /// The values of those `keys` that exist. The misses share one exchange with Redis and one call
     /// of `load` for each [`max_batch_size`](Builder::max_batch_size) of them. Keys that `load`
     /// leaves out are absent.
+    ///
+    /// ```
+    /// # use std::{collections::HashMap, io};
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// let load = |_ids| async { Ok::<_, io::Error>(HashMap::from([(1, "Ada"), (2, "Grace")])) };
+    /// let found = names.get_many_with([1, 2, 3], load).await?;
+    /// assert_eq!((found.len(), *found[&2]), (2, "Grace"));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -138,6 +200,16 @@ where
     }
 
     /// [`get_many_with`](Self::get_many_with), with each key's own result.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set(1, "Ada").await?;
+    /// let each = names.get_each_with([1, 2], |_ids| async { Err("the database is down") }).await?;
+    /// assert!(each[&1].is_ok() && each[&2].is_err());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -165,6 +237,15 @@ where
     /// Two writers who each update the database and then `set` can land in either order. Where
     /// that matters, [`invalidate`](Self::invalidate) instead.
     ///
+    /// ```
+    /// # use herdless::{Cache, Delivery};
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// assert_eq!(names.set(1, "Ada").await?, Delivery::Confirmed);
+    /// assert_eq!(names.get_cached(&1).await?.as_deref(), Some(&"Ada"));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// The key or the value cannot go to Redis, or its ACL forbids the write. The old value is gone
@@ -175,6 +256,16 @@ where
 
     /// [`set`](Self::set) with a TTL of its own. Zero only invalidates.
     ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set_with_ttl(1, "Ada", Duration::from_secs(3600)).await?;
+    /// assert!(names.get_cached(&1).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for `set`.
@@ -183,6 +274,15 @@ where
     }
 
     /// [`set`](Self::set) for many keys, pipelined. It is not a transaction.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set_many([(1, "Ada"), (2, "Grace")]).await?;
+    /// assert_eq!(names.get_cached(&2).await?.as_deref(), Some(&"Grace"));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -202,6 +302,16 @@ where
     /// Removes a key from both tiers and every instance, and voids loads of it that are in flight.
     /// Call it after a write to the database has committed.
     ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set(1, "Ada").await?;
+    /// names.invalidate(&1).await?;
+    /// assert!(names.get_cached(&1).await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// The key cannot be used with Redis, or its ACL forbids the write.
@@ -215,6 +325,16 @@ where
     }
 
     /// [`invalidate`](Self::invalidate) for many keys, pipelined.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set_many([(1, "Ada"), (2, "Grace")]).await?;
+    /// names.invalidate_many([1, 2]).await?;
+    /// assert!(names.get_cached(&2).await?.is_none());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -232,6 +352,17 @@ where
     /// Tells every instance that these keys now exist: the [Bloom filter](crate::BloomFilter) lets
     /// them through, and a remembered absence ends. Any cached value for them is invalidated.
     ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// assert!(names.get_with(&1, || async { Ok::<_, io::Error>(None) }).await?.is_none());
+    /// names.announce([1]).await?; // after inserting the row
+    /// assert!(names.get_with(&1, || async { Ok::<_, io::Error>(Some("Ada")) }).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for [`invalidate_many`](Self::invalidate_many).
@@ -247,6 +378,19 @@ where
 
     /// Invalidates every value that has this [tag](Builder::tags), in constant time.
     ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// let teams: Cache<u64, &str> =
+    ///     Cache::builder("teams").tags(|_, team| vec![format!("team:{team}")]).build()?;
+    /// teams.set_many([(1, "red"), (2, "blue")]).await?;
+    ///
+    /// teams.invalidate_tag("team:red").await?;
+    /// assert!(teams.get_cached(&1).await?.is_none());
+    /// assert!(teams.get_cached(&2).await?.is_some());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// Redis's ACL forbids the write.
@@ -256,6 +400,16 @@ where
 
     /// Invalidates every entry of this cache, in constant time.
     ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set(1, "Ada").await?;
+    /// names.clear().await?;
+    /// assert!(names.get_cached(&1).await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// Redis's ACL forbids the write.
@@ -264,12 +418,29 @@ where
     }
 
     /// Switches this instance between strict and stale serving, as in an incident.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// let stock: Cache<u64, u32> = Cache::builder("stock").strict().build()?;
+    /// stock.set_strict(false); // an old count is now better than none
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn set_strict(&self, strict: bool) {
         self.0.policy.strict.store(strict, Ordering::Release);
     }
 
     /// Sets the TTL of this instance's later loads and sets. Cached values keep their deadlines,
     /// and a [`ttl_with`](Builder::ttl_with) function still has the last word.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set_ttl(Duration::from_secs(600))?;
+    /// assert!(names.set_ttl(Duration::ZERO).is_err());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -282,6 +453,18 @@ where
 
     /// Rebuilds the [Bloom filter](crate::BloomFilter) now. The old one answers meanwhile.
     ///
+    /// ```
+    /// # use std::{io, time::Duration};
+    /// # use herdless::{BloomFilter, Cache};
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let ids = || futures_util::stream::iter([1, 2, 3].map(Ok::<u64, io::Error>));
+    /// # let filter = BloomFilter::new(1_000, 0.01, Duration::from_secs(600), ids);
+    /// # let names: Cache<u64, &str> = Cache::builder("names").bloom_filter(filter).build()?;
+    /// names.rebuild_filter().await?; // after a bulk import
+    /// assert!(names.stats().filter_active);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// The cache has no filter, or its key stream failed.
@@ -292,6 +475,16 @@ where
     /// Connects to Redis, and waits until that has worked or failed. Calling it is optional, and
     /// the cache works and keeps reconnecting whatever it returns.
     ///
+    /// ```
+    /// # use herdless::{Cache, Redis};
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// if let Err(cause) = names.ready().await {
+    ///     eprintln!("starting without Redis: {cause}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// Why the link is not up: Redis is unreachable, too old, or refuses the password or the ACL.
@@ -301,27 +494,78 @@ where
 
     /// Releases this cache's leases, sends its queued writes and stops its tasks. Loads in flight
     /// still reach their callers; later calls fail. The link closes with its last cache.
+    ///
+    /// ```
+    /// # use herdless::{Cache, ErrorKind};
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// assert!(names.shutdown().await.is_clean());
+    /// assert_eq!(names.get_cached(&1).await.unwrap_err().kind(), ErrorKind::ShutDown);
+    /// # Ok(()) }
+    /// ```
     pub async fn shutdown(&self) -> Shutdown<K> {
         self.0.shutdown().await
     }
 
     /// A snapshot of this instance's counters and gauges.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set(1, "Ada").await?;
+    /// names.get_cached(&1).await?;
+    /// assert_eq!(names.stats().l1_hits, 1);
+    /// # Ok(()) }
+    /// ```
     pub fn stats(&self) -> Stats {
         self.0.stats()
     }
 
     /// Up to `count` of this instance's most-read keys in the last five to ten seconds, hottest
     /// first. A few hundred keys are tracked, with no set-up.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// names.set_many([(1, "Ada"), (2, "Grace")]).await?;
+    /// for id in [2, 1, 2, 2] {
+    ///     names.get_cached(&id).await?;
+    /// }
+    /// assert_eq!(names.hot_keys(1)[0].key, 2);
+    /// # Ok(()) }
+    /// ```
     pub fn hot_keys(&self, count: usize) -> Vec<HotKey<K>> {
         self.0.hot_keys(count)
     }
 
     /// Subscribes to this instance's events from now on.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// let mut events = names.events();
+    /// tokio::spawn(async move {
+    ///     while let Some(event) = events.recv().await {
+    ///         println!("{event:?}");
+    ///     }
+    /// });
+    /// # Ok(()) }
+    /// ```
     pub fn events(&self) -> Events<K> {
         self.0.observer.events()
     }
 
     /// The name that the cache was built with.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// let names: Cache<u64, String> = Cache::builder("names").build()?;
+    /// assert_eq!(names.name(), "names");
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn name(&self) -> &str {
         &self.0.name
     }

@@ -33,6 +33,17 @@ where
 {
     /// The value for `key`, or `None` if it does not exist. On a miss, one load serves every caller.
     ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// assert_eq!(squares.get(&3).await?.as_deref(), Some(&9));
+    /// assert!(squares.get(&404).await?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for [`Cache::get_with`].
@@ -48,6 +59,16 @@ where
 
     /// [`get`](Self::get), but never a stale value or a fallback.
     ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// assert!(squares.get_strict(&3).await?.is_some_and(|square| !square.is_stale()));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for [`Cache::get_strict_with`].
@@ -61,6 +82,17 @@ where
     }
 
     /// [`Cache::reload_with`], with the cache's own loader.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.set(3, 10).await?;
+    /// assert_eq!(squares.reload(&3).await?.as_deref(), Some(&9));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -77,6 +109,17 @@ where
     /// The values of those `keys` that exist. The misses share one exchange with Redis, and one
     /// call of a batch loader; a single-key loader runs for them concurrently.
     ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// let found = squares.get_many([2, 3, 404]).await?;
+    /// assert_eq!((found.len(), *found[&3]), (2, 9));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// The first error of any key. [`get_each`](Self::get_each) gives the rest too.
@@ -92,6 +135,18 @@ where
     }
 
     /// [`get_many`](Self::get_many), with each key's own result.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// let each = squares.get_each([3, 404]).await?;
+    /// assert!(matches!(each[&3], Ok(Some(_))));
+    /// assert!(matches!(each[&404], Ok(None)));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -113,6 +168,16 @@ where
     /// Loads `key` now, and again ahead of each expiry and after each invalidation, whether or not
     /// anyone reads it. Instances that keep the same key warm share one load.
     ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.keep_warm(3)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// The key is refused by the validator, or cannot be used with Redis.
@@ -124,6 +189,16 @@ where
     /// longer than that, the key in practice never expires. If its reloads fail, its
     /// [age](Cached::age) grows, and each is an [`Event::RefreshFailed`](crate::Event).
     ///
+    /// ```
+    /// # use std::{io, time::Duration};
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.keep_warm_every(3, Duration::from_secs(10))?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for `keep_warm`, or `interval` is zero.
@@ -132,6 +207,18 @@ where
     }
 
     /// Stops keeping `key` warm on this instance, and says whether it was. Its value stays cached.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.keep_warm(3)?;
+    /// assert!(squares.stop_keeping_warm(&3));
+    /// assert!(!squares.stop_keeping_warm(&3));
+    /// # Ok(()) }
+    /// ```
     pub fn stop_keeping_warm<Q>(&self, key: &Q) -> bool
     where
         K: Borrow<Q>,
@@ -141,6 +228,17 @@ where
     }
 
     /// Reads `keys` once, `concurrency` at a time, as at start-up. `progress` is called after each.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// let report = squares.warm_up(90..110, 8, |so_far| println!("{} done", so_far.done())).await?;
+    /// assert_eq!((report.loaded, report.absent, report.failed), (10, 10, 0));
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///

@@ -71,6 +71,15 @@ where
 
     /// A cache whose loader comes with each call. It needs no runtime and connects to nothing yet.
     ///
+    /// ```
+    /// # use herdless::Cache;
+    /// let names: Cache<u64, String> = Cache::builder("names").build()?;
+    ///
+    /// let error = Cache::<u64, String>::builder("names").jitter(2.0).build().unwrap_err();
+    /// assert!(error.to_string().contains("`jitter`"));
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// An option is bad, or contradicts another. The message names it.
@@ -90,6 +99,19 @@ where
 
     /// A cache that loads with `loader`. `Ok(None)` means that the key does not exist.
     ///
+    /// ```
+    /// # use std::{collections::HashMap, io};
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// let db = std::sync::Arc::new(HashMap::from([(1_u64, "Ada")]));
+    /// let names = Cache::builder("names").build_with_loader(move |id| {
+    ///     let db = db.clone();
+    ///     async move { Ok::<_, io::Error>(db.get(&id).copied()) }
+    /// })?;
+    /// assert_eq!(names.get(&1).await?.as_deref(), Some(&"Ada"));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// As for [`build`](Self::build).
@@ -107,6 +129,18 @@ where
 
     /// A cache that loads many keys in one call. Keys that `loader` leaves out are absent, and keys
     /// that it adds are ignored. Single misses and refreshes that are waiting go together too.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// let squares = Cache::builder("squares").build_with_batch_loader(|ns: Vec<u64>| async move {
+    ///     Ok::<_, io::Error>(ns.into_iter().map(|n| (n, n * n)).collect())
+    /// })?;
+    /// assert_eq!(squares.get_many(1..=3).await?.len(), 3);
+    /// assert_eq!(squares.stats().loads, 1);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
