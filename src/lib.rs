@@ -24,7 +24,17 @@
 //! ```
 //!
 //! Start at [`Cache::builder`]. [`Builder`] has every option, and [`LoadingCache`] and [`Cache`]
-//! every call. A cache needs a tokio runtime with its timer and I/O enabled.
+//! every call. A cache needs a tokio runtime with its timer and I/O enabled. The README states the
+//! promises and their limits, and `docs/` in the package is the manual.
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `redis` (default) | L2 on a standalone Redis 7.0 or later, or any Valkey |
+//! | `sentinel`, `cluster` | Those topologies |
+//! | `tls` | `rediss://` URLs |
+//! | `json`, `bincode` | Those codecs |
+//! | `metrics` | [`Stats`] exported through the `metrics` crate |
+//! | `test-util` | A manual clock |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
@@ -66,3 +76,25 @@ pub use loading::LoadingCache;
 pub use observe::{BreakerState, Event, Events, HotKey, Latencies, LinkState, Stats};
 pub use origin::{CircuitBreaker, OriginLimit, Retry};
 pub use singleflight::Singleflight;
+
+/// The manual's code runs as doc tests, with `--all-features`.
+#[cfg(all(doctest, feature = "cluster", feature = "sentinel", feature = "tls"))]
+#[cfg(all(feature = "bincode", feature = "json", feature = "metrics", feature = "test-util"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/calls.md")]
+    mod calls {}
+    #[doc = include_str!("../docs/consistency.md")]
+    mod consistency {}
+    #[doc = include_str!("../docs/design.md")]
+    mod design {}
+    #[doc = include_str!("../docs/migrating.md")]
+    mod migrating {}
+    #[doc = include_str!("../docs/operating.md")]
+    mod operating {}
+    #[doc = include_str!("../docs/options.md")]
+    mod options {}
+    #[doc = include_str!("../docs/policies.md")]
+    mod policies {}
+}
