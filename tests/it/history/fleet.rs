@@ -1,0 +1,132 @@
+//! Four instances of one cache, each configured in its own way, on one origin and one Redis.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use fastrand::Rng;
+use herdless::{Cache, LinkState, LoadingCache};
+use testbed::{Deployment, eventually};
+use tokio::runtime::Handle;
+
+use super::origin::{Origin, Row};
+use super::record::Recorder;
+use super::wires::Wires;
+use crate::support::{assert_idle, ms};
+
+pub(super) const NAME: &str = "history";
+pub(super) const INSTANCES: usize = 4;
+pub(super) const STRICT_INSTANCE: usize = 3;
+pub(super) const KEYS_PER_TAG: u64 = 5;
+pub(super) const NEGATIVE_TTL: Duration = ms(4_000);
+pub(super) const STALE_WINDOW: Duration = ms(3_000);
+pub(super) const JITTER: f64 = 0.1;
+const LONG_TTL: Duration = ms(30_000);
+const MAX_LOADS: usize = 6;
+
+/// Some values expire all the time, and the rest live long enough to show a lost invalidation.
+pub(super) fn ttl(key: u64) -> Duration {
+    if key % 7 == 3 { ms(1_000) } else { LONG_TTL }
+}
+
+pub(super) fn tag(key: u64) -> u64 {
+    key / KEYS_PER_TAG
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub(super) keys: u64,
+    pub(super) capacity: u64,
+    pub(super) negative_capacity: u64,
+    pub(super) slow_origin: bool,
+}
+
+pub(super) struct Fleet {
+    pub(super) caches: Vec<LoadingCache<u64, Row>>,
+    pub(super) wires: Vec<Wires>,
+    pub(super) origin: Arc<Origin>,
+    pub(super) recorder: Arc<Recorder>,
+    tasks_before: usize,
+}
+
+impl Fleet {
+    pub(super) async fn start(
+        deployment: &Deployment,
+        shape: Shape,
+        recorder: Recorder,
+        rng: Rng,
+    ) -> Self {
+        let recorder = Arc::new(recorder);
+        let origin = Origin::new(shape.keys, shape.slow_origin, rng, recorder.clone());
+        let mut wires = Vec::new();
+        for _ in 0..INSTANCES {
+            wires.push(Wires::lay(deployment).await);
+        }
+        let tasks_before = Handle::current().metrics().num_alive_tasks();
+        let build = |(instance, wires): (usize, &Wires)| {
+            let builder = Cache::builder(NAME)
+                .redis(wires.open(deployment))
+                .ttl(LONG_TTL)
+                .ttl_with(|key, _| ttl(*key))
+                .jitter(JITTER)
+                .negative_ttl(NEGATIVE_TTL)
+                .stale_if_error(STALE_WINDOW)
+                .lease(ms(1_500))
+                .tags(|key, _| vec![tag(*key).to_string()])
+                .max_capacity(shape.capacity)
+                .negative_capacity(shape.negative_capacity)
+                .max_concurrent_loads(MAX_LOADS);
+            let builder = match instance {
+                1 => builder.stale_while_revalidate(STALE_WINDOW / 2),
+                2 => builder.l1_ttl(ms(2_500)).soft_timeout(ms(30)),
+                STRICT_INSTANCE => builder.strict(),
+                _ => builder,
+            };
+            let origin = origin.clone();
+            let load = move |keys| origin.clone().load(instance, keys);
+            if instance % 2 == 1 {
+                return builder.build_with_batch_loader(load).unwrap();
+            }
+            let load_one = move |key| {
+                let rows = load(vec![key]);
+                async move { rows.await.map(|mut rows| rows.remove(&key)) }
+            };
+            builder.build_with_loader(load_one).unwrap()
+        };
+        let caches = wires.iter().enumerate().map(build).collect();
+        let fleet = Self { caches, wires, origin, recorder, tasks_before };
+        fleet.until_caught_up().await;
+        fleet
+    }
+
+    pub(super) async fn until_caught_up(&self) {
+        for cache in &self.caches {
+            eventually("the link is up, and has sent every queued write", || async {
+                cache.ready().await.is_ok() && {
+                    let stats = cache.stats();
+                    stats.link == LinkState::Up && stats.queued_writes == 0
+                }
+            })
+            .await;
+        }
+    }
+
+    /// Drops the caches, and checks that they kept to their limit and have left nothing behind.
+    pub(super) async fn disband(self, deployment: &Deployment) {
+        let peak = self.origin.peak.load(SeqCst);
+        assert!(peak <= MAX_LOADS, "an instance ran {peak} loads at once");
+        assert_idle(self.caches.iter().map(|cache| &**cache)).await;
+        drop(self.caches);
+        eventually("no connection or task is left", || async {
+            self.wires.iter().all(|wires| wires.open_connections() == 0)
+                && Handle::current().metrics().num_alive_tasks() <= self.tasks_before
+        })
+        .await;
+        for primary in deployment.primaries().await {
+            // As in "keys=3,expires=3,avg_ttl=9".
+            let counts = primary.info("db0").await.unwrap_or_default();
+            let mut numbers = counts.split([',', '=']).skip(1).step_by(2);
+            assert_eq!(numbers.next(), numbers.next(), "a key has no expiry: {counts}");
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! A database of versioned rows, whose loads are sometimes slow, and sometimes fail or panic.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use fastrand::Rng;
+use herdless::ErrorKind;
+use serde::{Deserialize, Serialize};
+
+use super::fleet::INSTANCES;
+use super::record::{Load, Recorder};
+use crate::support::ms;
+
+/// A cached value, which says where it came from.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Row {
+    pub(super) key: u64,
+    pub(super) version: u32,
+    /// When its load ended, or its `set` began.
+    pub(super) made: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct State {
+    pub(super) version: u32,
+    pub(super) exists: bool,
+}
+
+pub(super) struct Origin {
+    recorder: Arc<Recorder>,
+    rows: Mutex<Vec<State>>,
+    /// A writer holds its row until it has told the cache: racing `set`s are the application's bug.
+    pub(super) row_locks: Vec<tokio::sync::Mutex<()>>,
+    rng: Mutex<Rng>,
+    /// Whether loads take time.
+    slow: bool,
+    pub(super) failing: AtomicBool,
+    running: [AtomicUsize; INSTANCES],
+    /// The most loads that one instance has run at once.
+    pub(super) peak: AtomicUsize,
+}
+
+struct Running<'a>(&'a AtomicUsize);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Origin {
+    pub(super) fn new(keys: u64, slow: bool, mut rng: Rng, recorder: Arc<Recorder>) -> Arc<Self> {
+        let rows = (0..keys).map(|_| State { version: 0, exists: rng.u8(..8) > 0 }).collect();
+        Arc::new(Self {
+            recorder,
+            rows: Mutex::new(rows),
+            row_locks: (0..keys).map(|_| tokio::sync::Mutex::new(())).collect(),
+            rng: Mutex::new(rng),
+            slow,
+            failing: AtomicBool::new(false),
+            running: Default::default(),
+            peak: AtomicUsize::new(0),
+        })
+    }
+
+    pub(super) fn state(&self, key: u64) -> State {
+        self.rows.lock().unwrap()[key as usize]
+    }
+
+    /// Returns the row's new version.
+    pub(super) fn write(&self, key: u64, exists: bool) -> u32 {
+        let row = &mut self.rows.lock().unwrap()[key as usize];
+        *row = State { version: row.version + 1, exists };
+        row.version
+    }
+
+    /// Reads first and waits afterwards, so that writes overtake it.
+    pub(super) async fn load(
+        self: Arc<Self>,
+        instance: usize,
+        keys: Vec<u64>,
+    ) -> io::Result<HashMap<u64, Row>> {
+        self.peak.fetch_max(self.running[instance].fetch_add(1, SeqCst) + 1, SeqCst);
+        let _running = Running(&self.running[instance]);
+        let start = self.recorder.now();
+        let rows: Vec<_> = keys.into_iter().map(|key| (key, self.state(key))).collect();
+        let (latency, failure) = self.luck();
+        if self.slow {
+            tokio::time::sleep(latency).await;
+        }
+        let span = self.recorder.since(start);
+        let load = |&(key, State { version, exists }): &(u64, State)| Load {
+            instance,
+            key,
+            span,
+            version,
+            exists,
+            failure,
+        };
+        self.recorder.note(|history| history.loads.extend(rows.iter().map(load)));
+        match failure {
+            // Unlike `panic!`, this prints nothing.
+            Some(ErrorKind::Panicked) => std::panic::resume_unwind(Box::new(())),
+            Some(_) => Err(io::Error::other("the origin failed")),
+            None => Ok((rows.into_iter().filter(|(_, state)| state.exists))
+                .map(|(key, state)| (key, Row { key, version: state.version, made: span.end }))
+                .collect()),
+        }
+    }
+
+    fn luck(&self) -> (Duration, Option<ErrorKind>) {
+        let mut rng = self.rng.lock().unwrap();
+        let latency = match rng.u8(..200) {
+            // Long enough for the lease to be renewed.
+            0 => ms(500),
+            1..20 => ms(rng.u64(20..80)),
+            _ => ms(rng.u64(..8)),
+        };
+        let failure = match rng.u8(..if self.failing.load(SeqCst) { 3 } else { 150 }) {
+            0 => Some(ErrorKind::Panicked),
+            1 | 2 => Some(ErrorKind::Loader),
+            _ => None,
+        };
+        (latency, failure)
+    }
+}

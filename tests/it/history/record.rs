@@ -1,0 +1,170 @@
+//! What a run writes down. Times count from the start of the run, on one monotonic clock.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use herdless::{Delivery, ErrorKind, Source};
+
+use super::origin::Row;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub(super) start: Duration,
+    pub(super) end: Duration,
+}
+
+impl Span {
+    pub(super) fn new(start: Duration, end: Duration) -> Self {
+        Self { start, end }
+    }
+
+    pub(super) fn overlaps(self, other: Self) -> bool {
+        self.start <= other.end && other.start <= self.end
+    }
+
+    pub(super) fn widened(self, before: Duration, after: Duration) -> Self {
+        Self::new(self.start.saturating_sub(before), self.end + after)
+    }
+
+    pub(super) fn length(self) -> Duration {
+        self.end - self.start
+    }
+}
+
+/// One key's answer. A batch leaves one for each of its keys.
+#[derive(Clone, Debug)]
+pub(super) struct Read {
+    pub(super) instance: usize,
+    pub(super) key: u64,
+    pub(super) span: Span,
+    pub(super) kind: ReadKind,
+    pub(super) answer: Answer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ReadKind {
+    Normal,
+    /// `get_strict`, or any loading read of a strict cache.
+    Strict,
+    /// `get_cached`. It joins no flight, so what it has from Redis was there during the call.
+    Peek,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Answer {
+    Value { row: Row, stale: bool, source: Source },
+    Absent,
+    Failed(ErrorKind),
+}
+
+/// A change to rows at the origin, and the call that told the cache.
+#[derive(Clone, Debug)]
+pub(super) struct Write {
+    pub(super) instance: usize,
+    pub(super) span: Span,
+    pub(super) kind: WriteKind,
+    /// Each key with its new version.
+    pub(super) rows: Vec<(u64, u32)>,
+    /// `None` if the call was cancelled.
+    pub(super) outcome: Option<Result<Delivery, ErrorKind>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum WriteKind {
+    Set,
+    Invalidate,
+    Tag(u64),
+    Clear,
+}
+
+/// One key's part in one call of a loader, which reads its rows at the start.
+#[derive(Clone, Debug)]
+pub(super) struct Load {
+    pub(super) instance: usize,
+    pub(super) key: u64,
+    pub(super) span: Span,
+    pub(super) version: u32,
+    pub(super) exists: bool,
+    pub(super) failure: Option<ErrorKind>,
+}
+
+/// A time in which Redis, or the way to it, was not well.
+#[derive(Clone, Debug)]
+pub(super) struct Trouble {
+    pub(super) span: Span,
+    pub(super) cause: Cause,
+    /// `None` if it concerns them all.
+    pub(super) instance: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    Fault(super::faults::Fault),
+    /// A server was slow, dead or out of step with its primary, whatever the reason.
+    Unsteady,
+    /// Writes that were confirmed in this time may have been lost.
+    Failover,
+    /// This process did not get to run.
+    Stall,
+}
+
+/// An instance's own view of its link.
+#[derive(Clone, Debug)]
+pub(super) struct Sample {
+    pub(super) instance: usize,
+    pub(super) span: Span,
+    pub(super) up: bool,
+    pub(super) queued_writes: u64,
+    /// Whether a command has failed since the last sample.
+    pub(super) had_errors: bool,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    pub(super) reads: Vec<Read>,
+    pub(super) writes: Vec<Write>,
+    pub(super) loads: Vec<Load>,
+    pub(super) troubles: Vec<Trouble>,
+    pub(super) samples: Vec<Sample>,
+}
+
+pub(super) struct Recorder {
+    started: Instant,
+    /// `None` in the soak, whose memory must not grow.
+    history: Option<Mutex<History>>,
+}
+
+impl Recorder {
+    pub(super) fn keeping() -> Self {
+        Self { started: Instant::now(), history: Some(Mutex::default()) }
+    }
+
+    pub(super) fn discarding() -> Self {
+        Self { started: Instant::now(), history: None }
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub(super) fn since(&self, start: Duration) -> Span {
+        Span::new(start, self.now())
+    }
+
+    pub(super) fn note(&self, add: impl FnOnce(&mut History)) {
+        if let Some(history) = &self.history {
+            add(&mut history.lock().unwrap());
+        }
+    }
+
+    pub(super) fn trouble(&self, start: Duration, cause: Cause, instance: Option<usize>) {
+        let span = self.since(start);
+        self.note(|history| history.troubles.push(Trouble { span, cause, instance }));
+    }
+
+    pub(super) fn take(&self) -> History {
+        let mut taken = History::default();
+        self.note(|history| taken = std::mem::take(history));
+        taken
+    }
+}

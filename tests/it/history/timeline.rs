@@ -1,0 +1,159 @@
+//! What the record says about conditions: when things were calm, and when a write had got through.
+
+use std::time::Duration;
+
+use herdless::Delivery;
+
+use super::fleet::INSTANCES;
+use super::record::{Cause, History, Sample, Span, Trouble, Write, WriteKind};
+use crate::support::ms;
+
+/// Promise 4: a link is back this soon after Redis is.
+pub(super) const RECOVERY: Duration = ms(2_000);
+
+/// Spans, merged and in order.
+struct Spells(Vec<Span>);
+
+impl FromIterator<Span> for Spells {
+    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
+        let mut spans: Vec<_> = spans.into_iter().collect();
+        spans.sort_by_key(|span| span.start);
+        spans.dedup_by(|next, kept| {
+            let joins = kept.overlaps(*next);
+            if joins {
+                kept.end = kept.end.max(next.end);
+            }
+            joins
+        });
+        Self(spans)
+    }
+}
+
+impl Spells {
+    fn within(&self, span: Span) -> impl Iterator<Item = &Span> {
+        let first = self.0.partition_point(|spell| spell.end < span.start);
+        self.0[first..].iter().take_while(move |spell| spell.start <= span.end)
+    }
+
+    fn spare(&self, span: Span) -> bool {
+        self.within(span).next().is_none()
+    }
+}
+
+/// One instance's part of the timeline.
+struct Lane<'a> {
+    samples: Vec<&'a Sample>,
+    /// Trouble that was caused or seen from outside.
+    troubled: Spells,
+    /// That, with the time to recover, and whatever the instance itself has noticed.
+    disturbed: Spells,
+    /// Faults of its own link.
+    broken: Spells,
+}
+
+pub(super) struct Timeline<'a> {
+    lanes: Vec<Lane<'a>>,
+    stalls: Spells,
+    failovers: Spells,
+}
+
+impl<'a> Timeline<'a> {
+    pub(super) fn new(history: &'a History) -> Self {
+        let spans = |wanted: &dyn Fn(&Trouble) -> bool| -> Vec<Span> {
+            history.troubles.iter().filter(|it| wanted(it)).map(|it| it.span).collect()
+        };
+        let lane = |instance| {
+            let samples: Vec<_> =
+                history.samples.iter().filter(|it| it.instance == instance).collect();
+            let troubled = spans(&|it| it.instance.is_none_or(|it| it == instance));
+            let noticed = (samples.windows(2))
+                .filter(|pair| pair[1].had_errors || !pair[1].up)
+                .map(|pair| Span::new(pair[0].span.start, pair[1].span.end));
+            let disturbed = troubled.iter().copied().chain(noticed);
+            Lane {
+                disturbed: disturbed.map(|span| span.widened(ms(0), RECOVERY)).collect(),
+                troubled: troubled.into_iter().collect(),
+                broken: spans(&|it| it.instance == Some(instance)).into_iter().collect(),
+                samples,
+            }
+        };
+        Self {
+            lanes: (0..INSTANCES).map(lane).collect(),
+            stalls: spans(&|it| it.cause == Cause::Stall).into_iter().collect(),
+            failovers: spans(&|it| it.cause == Cause::Failover).into_iter().collect(),
+        }
+    }
+
+    /// Whether more than `limit` passed between the two, not counting stalls of this process.
+    pub(super) fn exceeds(&self, from: Duration, to: Duration, limit: Duration) -> bool {
+        to.saturating_sub(from) > limit && {
+            let stalls = self.stalls.within(Span::new(from, to));
+            let stalled = stalls.map(|stall| stall.end.min(to) - stall.start.max(from));
+            to - from - stalled.sum::<Duration>() > limit
+        }
+    }
+
+    pub(super) fn is_calm_for(&self, instance: usize, span: Span) -> bool {
+        self.lanes[instance].disturbed.spare(span)
+    }
+
+    pub(super) fn is_calm(&self, span: Span) -> bool {
+        (0..INSTANCES).all(|instance| self.is_calm_for(instance, span))
+    }
+
+    /// From when Redis certainly has the write, and keeps it. `None` if that was never seen.
+    ///
+    /// One that was not confirmed is there once its author's queue is empty. One that a failover
+    /// may have lost is there once its author has also had the time to meet the new primary.
+    pub(super) fn settled(&self, write: &Write) -> Option<Duration> {
+        let lane = &self.lanes[write.instance];
+        let drained_from = |time| lane.samples_from(time).filter(|it| it.queued_writes == 0);
+        let mut settled = match write.outcome {
+            Some(Ok(Delivery::Confirmed)) => write.span.end,
+            _ => drained_from(write.span.end).next()?.span.end,
+        };
+        for failover in self.failovers.within(Span::new(write.span.start, Duration::MAX)) {
+            if failover.start > settled {
+                break;
+            }
+            let has_met = |sample: &&Sample| {
+                let before = sample.span.widened(RECOVERY, ms(0));
+                sample.up
+                    && lane.broken.spare(before)
+                    && self.exceeds(failover.end, before.end, RECOVERY)
+            };
+            settled = settled.max(drained_from(failover.end).find(has_met)?.span.end);
+        }
+        Some(settled)
+    }
+
+    /// The samples that ought to show a link as up: the first after each recovery time.
+    pub(super) fn recoveries(&self) -> impl Iterator<Item = &'a Sample> {
+        self.lanes.iter().flat_map(|lane| {
+            lane.troubled.0.iter().filter_map(|spell| {
+                let sample = lane.samples_from(spell.end + RECOVERY).next()?;
+                let since = Span::new(spell.end + Duration::from_nanos(1), sample.span.end);
+                lane.troubled.spare(since).then_some(sample)
+            })
+        })
+    }
+}
+
+impl<'a> Lane<'a> {
+    fn samples_from(&self, time: Duration) -> impl Iterator<Item = &'a Sample> + use<'_, 'a> {
+        self.samples[self.samples.partition_point(|it| it.span.start < time)..].iter().copied()
+    }
+}
+
+impl Write {
+    /// Whether it can make an instance load this key again. A queued tag keeps all keys off Redis.
+    pub(super) fn touches(&self, key: u64) -> bool {
+        match self.kind {
+            WriteKind::Set | WriteKind::Invalidate => self.rows[0].0 == key,
+            WriteKind::Tag(tag) => {
+                tag == super::fleet::tag(key) || self.outcome != Some(Ok(Delivery::Confirmed))
+            }
+            WriteKind::Clear => true,
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! One instance's own way to every data node, so that its link alone can be broken.
+//!
+//! Sentinels and cluster nodes tell a client where to go, which would lead it around its relays.
+//! So the instance hears them through gateways that rewrite the ports in their replies.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use herdless::Redis;
+use testbed::{Deployment, Relay, Sentinel, Server};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+const HOST: &[u8] = b"127.0.0.1";
+/// What follows the host in a redirection, in `CLUSTER SLOTS`, and in a sentinel's answer.
+const SEPARATORS: [&[u8]; 3] = [b":", b"\r\n:", b"\r\n$5\r\n"];
+
+/// Five digits each, so a rewritten reply keeps its length.
+type Ports = HashMap<[u8; 5], [u8; 5]>;
+
+pub(super) struct Wires {
+    pub(super) relays: Vec<Relay>,
+    urls: Vec<String>,
+    _gateways: JoinSet<()>,
+}
+
+impl Wires {
+    pub(super) async fn lay(deployment: &Deployment) -> Self {
+        let mut relays = Vec::new();
+        for node in deployment.nodes() {
+            relays.push(Relay::start(node).await);
+        }
+        let relayed: Vec<_> = relays.iter().map(Relay::addr).collect();
+        let informants = match deployment {
+            Deployment::Standalone(_) => {
+                return Self { urls: vec![relays[0].url()], relays, _gateways: JoinSet::new() };
+            }
+            Deployment::Sentinel(it) => it.sentinels().iter().map(Server::addr).collect(),
+            Deployment::Cluster(_) => relayed.clone(),
+        };
+        let mut listeners = Vec::new();
+        for _ in &informants {
+            listeners.push(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap());
+        }
+        let doors: Vec<_> = listeners.iter().map(|it| it.local_addr().unwrap()).collect();
+        let ways = if matches!(deployment, Deployment::Cluster(_)) { &doors } else { &relayed };
+        let digits = |port: u16| port.to_string().as_bytes().try_into().expect("five digits");
+        let ports = deployment.nodes().iter().zip(ways);
+        let ports =
+            Arc::new(ports.map(|(node, way)| (digits(node.port()), digits(way.port()))).collect());
+        let gateways = listeners.into_iter().zip(informants);
+        Self {
+            relays,
+            urls: doors.iter().map(|door| format!("redis://{door}")).collect(),
+            _gateways: gateways.map(|(door, to)| gateway(door, to, Arc::clone(&ports))).collect(),
+        }
+    }
+
+    /// A link with the default deadlines.
+    pub(super) fn open(&self, deployment: &Deployment) -> Redis {
+        match deployment {
+            Deployment::Standalone(_) => Redis::open(&self.urls[0]),
+            Deployment::Sentinel(_) => Redis::sentinel(Sentinel::SERVICE, &self.urls),
+            Deployment::Cluster(_) => Redis::cluster(&self.urls),
+        }
+        .unwrap()
+    }
+
+    pub(super) fn open_connections(&self) -> u64 {
+        self.relays.iter().map(|relay| relay.all().counts().open).sum()
+    }
+}
+
+async fn gateway(listener: TcpListener, server: SocketAddr, ports: Arc<Ports>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let (client, _) = listener.accept().await.unwrap();
+        connections.spawn(forward(client, server, ports.clone()));
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+/// An address that is split between two reads gets through, which only spares a node some faults.
+async fn forward(mut client: TcpStream, server: SocketAddr, ports: Arc<Ports>) -> io::Result<()> {
+    let mut server = TcpStream::connect(server).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let ((mut requests, mut to_client), (mut replies, mut to_server)) =
+        (client.split(), server.split());
+    let answer = async {
+        let mut buffer = vec![0; 1 << 14];
+        while let length @ 1.. = replies.read(&mut buffer).await? {
+            rewrite(&mut buffer[..length], &ports);
+            to_client.write_all(&buffer[..length]).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        asked = tokio::io::copy(&mut requests, &mut to_server) => asked.map(drop),
+        answered = answer => answered,
+    }
+}
+
+fn rewrite(mut bytes: &mut [u8], ports: &Ports) {
+    while let Some(at) = bytes.windows(HOST.len()).position(|it| it[3] == b'.' && it == HOST) {
+        bytes = &mut bytes[at + HOST.len()..];
+        if let Some(separator) = SEPARATORS.iter().find(|it| bytes.starts_with(it))
+            && let Some(port) = bytes[separator.len()..].first_chunk_mut()
+            && let Some(other) = ports.get(port)
+        {
+            *port = *other;
+        }
+    }
+}
