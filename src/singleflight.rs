@@ -8,8 +8,13 @@ use std::sync::Arc;
 use tracing::Instrument;
 
 use crate::daemon::runtime;
-use crate::error::{Error, shielded, shielded_async};
+use crate::error::{Error, ErrorKind, shielded, shielded_async};
 use crate::flight::Flights;
+
+tokio::task_local! {
+    /// The flight whose work the current task is running.
+    static RUNNING: Arc<()>;
+}
 
 /// Merges concurrent runs of the same work, and caches nothing.
 ///
@@ -44,16 +49,21 @@ where
     ///
     /// # Errors
     ///
-    /// The work panicked, or its runtime stopped. For work that can fail, let `T` be a `Result`.
+    /// The work panicked, its runtime stopped, or this call comes from that very work. For work
+    /// that can fail, let `T` be a `Result`.
     pub async fn run<F>(&self, key: K, work: impl FnOnce() -> F + Send) -> Result<T, Error>
     where
         F: Future<Output = T> + Send + 'static,
     {
         let runtime = runtime()?;
         let joined = self.0.join(key);
+        if RUNNING.try_with(|running| Arc::ptr_eq(running, &joined.shared)).unwrap_or(false) {
+            return Err(Error::new(ErrorKind::Cycle, "the work asked for its own key"));
+        }
         if let Some(pilot) = joined.pilot {
             match shielded("the work", work) {
                 Ok(work) => {
+                    let work = RUNNING.scope(joined.shared, work);
                     let flight = async { pilot.land(shielded_async("the work", work).await) };
                     runtime.spawn(flight.in_current_span());
                 }

@@ -40,7 +40,13 @@ struct Fence<'a, K: AnyKey, V: AnyValue> {
 #[cfg(feature = "redis")]
 impl<K: AnyKey, V: AnyValue> Drop for Fence<'_, K, V> {
     fn drop(&mut self) {
-        self.effects.drain(..).for_each(|effect| self.core.apply_effect(&effect));
+        for effect in self.effects.drain(..) {
+            self.core.apply_effect(&match effect {
+                // Cancelled before it had a ticket, so a later write may have overtaken it unseen.
+                Effect::Store(key, _, None) => Effect::Remove(key),
+                effect => effect,
+            });
+        }
     }
 }
 

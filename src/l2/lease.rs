@@ -3,6 +3,7 @@
 //! Safety rests on the token alone: a commit stores only while the entry still carries it.
 //! Deadlines only decide when a peer may take over.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,9 @@ pub(super) const MAX_LEASE: Duration = Duration::from_secs(60);
 pub(super) struct Leases {
     pub(super) length: Duration,
     held: Mutex<HashMap<Token, Held>>,
+    /// Given up at that time, and kept until the release has been tried. Its task may never run:
+    /// the cache may be shut down first, or the runtime stop.
+    unwanted: Mutex<HashMap<Token, (Address, Time)>>,
 }
 
 struct Held {
@@ -33,6 +37,8 @@ struct Held {
     renew_at: Time,
     /// The load timeout, which holds even if the loader blocks its thread and cannot be dropped.
     give_up_at: Time,
+    /// Its commit has been sent, which ends it too.
+    committing: bool,
 }
 
 /// The right to commit one key. It is renewed while it exists, and released when dropped.
@@ -70,7 +76,13 @@ pub(crate) enum Fate {
 
 impl Leases {
     pub(super) fn new(length: Duration) -> Self {
-        Self { length, held: Mutex::default() }
+        Self { length, held: Mutex::default(), unwanted: Mutex::default() }
+    }
+
+    fn unwanted_before(&self, time: Time) -> Vec<(Token, Address)> {
+        let unwanted = self.unwanted.lock();
+        let due = unwanted.iter().filter(|(_, (_, since))| *since < time);
+        due.map(|(token, (address, _))| (*token, address.clone())).collect()
     }
 }
 
@@ -104,10 +116,10 @@ impl Space {
         give_up_at: Time,
     ) -> Lease {
         let renew_at = Time::now() + self.leases.length / 4;
-        self.leases
-            .held
-            .lock()
-            .insert(token, Held { address: address.clone(), renew_at, give_up_at });
+        self.leases.held.lock().insert(
+            token,
+            Held { address: address.clone(), renew_at, give_up_at, committing: false },
+        );
         self.counters.add(Counter::LeasesWon, 1);
         Lease { space: self.clone(), token, address: address.clone(), view }
     }
@@ -116,22 +128,26 @@ impl Space {
         self.leases.held.lock().len()
     }
 
-    /// With no runtime, the leases lapse instead.
     pub(super) fn release_later(self: &Arc<Self>, leases: Vec<(Token, Address)>) {
+        let now = Time::now();
+        let unwanted = leases.iter().map(|(token, address)| (*token, (address.clone(), now)));
+        self.leases.unwanted.lock().extend(unwanted);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let space = self.clone();
             runtime.spawn(async move { space.release(&leases).await });
         }
     }
 
-    /// Returns how many could not be released.
-    pub(super) async fn release_all(&self) -> usize {
-        let held: Vec<_> =
+    /// Gives up every lease, for the caller to release.
+    pub(super) fn surrender_leases(&self) -> Vec<(Token, Address)> {
+        let mut leases: Vec<_> =
             self.leases.held.lock().drain().map(|(token, held)| (token, held.address)).collect();
-        self.release(&held).await
+        leases.extend(self.leases.unwanted_before(Time::NEVER));
+        leases
     }
 
-    async fn release(&self, leases: &[(Token, Address)]) -> usize {
+    /// Returns how many could not be released. Those lapse by themselves.
+    pub(super) async fn release(&self, leases: &[(Token, Address)]) -> usize {
         let release = |(token, address): &(Token, Address)| {
             let wake = self.notice(Topic::Wake(self.names.suffix(address)));
             Command::script(&scripts::RELEASE, &address.0)
@@ -140,37 +156,50 @@ impl Space {
                 .arg(wake)
         };
         let commands: Vec<_> = leases.iter().map(release).collect();
-        self.run(&commands).await.iter().filter(|reply| reply.is_err()).count()
+        let replies = self.run(&commands).await;
+        let mut unwanted = self.leases.unwanted.lock();
+        for (token, _) in leases {
+            unwanted.remove(token);
+        }
+        replies.iter().filter(|reply| reply.is_err()).count()
     }
 
-    /// The watchdog: renews each lease before a third of it has passed, all in one exchange.
-    pub(super) async fn renew_leases(&self) {
-        let length = self.leases.length;
+    /// The watchdog. It also sends the releases whose own tasks have not.
+    pub(super) async fn watch_leases(&self) {
         loop {
-            tokio::time::sleep(length / 12).await;
-            let now = Time::now();
-            let (mut tokens, mut commands) = (Vec::new(), Vec::new());
-            for (token, held) in self.leases.held.lock().iter_mut() {
-                if (held.renew_at..held.give_up_at).contains(&now)
-                    && let Ok(offset) = self.link.offset(&held.address.0)
-                {
-                    held.renew_at = now + length / 4;
-                    let deadline = offset.to_redis(now + length).0.to_be_bytes().to_vec();
-                    tokens.push(*token);
-                    commands.push(
-                        Command::script(&scripts::RENEW, &held.address.0)
-                            .arg(token.bytes())
-                            .arg(deadline)
-                            .arg(length),
-                    );
-                }
+            let last_round = Time::now();
+            tokio::time::sleep(self.leases.length / 12).await;
+            let orphans = self.leases.unwanted_before(last_round);
+            tokio::join!(self.renew(), self.release(&orphans));
+        }
+    }
+
+    /// Renews each lease before a third of it has passed, all in one exchange.
+    async fn renew(&self) {
+        let (now, length) = (Time::now(), self.leases.length);
+        let (mut tokens, mut commands) = (Vec::new(), Vec::new());
+        for (token, held) in self.leases.held.lock().iter_mut() {
+            if (held.renew_at..held.give_up_at).contains(&now)
+                && let Ok(offset) = self.link.offset(&held.address.0)
+            {
+                held.renew_at = now + length / 4;
+                let deadline = offset.to_redis(now + length).0.to_be_bytes().to_vec();
+                tokens.push(*token);
+                commands.push(
+                    Command::script(&scripts::RENEW, &held.address.0)
+                        .arg(token.bytes())
+                        .arg(deadline)
+                        .arg(length),
+                );
             }
-            for (token, reply) in tokens.iter().zip(self.run(&commands).await) {
-                if reply.is_ok_and(|reply| !reply.is_yes())
-                    && self.leases.held.lock().remove(token).is_some()
-                {
-                    self.counters.add(Counter::LeasesLost, 1);
-                }
+        }
+        for (token, reply) in tokens.into_iter().zip(self.run(&commands).await) {
+            if reply.is_ok_and(|reply| !reply.is_yes())
+                && let Entry::Occupied(held) = self.leases.held.lock().entry(token)
+                && !held.get().committing
+            {
+                held.remove();
+                self.counters.add(Counter::LeasesLost, 1);
             }
         }
     }
@@ -178,6 +207,9 @@ impl Space {
     /// Commits in one exchange. The register is read in the same exchange, which shows a `clear`
     /// or a tag's invalidation even if its notice has not arrived.
     pub(crate) async fn commit(&self, commits: Vec<Commit>) -> Vec<Fate> {
+        for Commit { lease, .. } in &commits {
+            self.leases.held.lock().entry(lease.token).and_modify(|held| held.committing = true);
+        }
         let tags: Vec<&str> = commits.iter().flat_map(Commit::tags).collect();
         let mut commands: Vec<_> =
             commits.iter().map(|commit| self.commit_command(commit)).collect();

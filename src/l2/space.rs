@@ -121,40 +121,55 @@ impl Space {
     }
 
     pub(crate) fn start(&self) -> Result<(), Error> {
-        self.link.start()
+        self.link.start()?;
+        // A call that races `close` must not leave the link open behind it.
+        if self.is_closed() {
+            self.link.detach(self);
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        matches!(*self.phase.borrow(), Phase::Closed)
+    }
+
+    /// The first phase that is `wanted`, unless none comes within `limit`.
+    pub(super) async fn until_phase(
+        &self,
+        limit: Duration,
+        wanted: impl Fn(&Phase) -> bool,
+    ) -> Option<Phase> {
+        let mut phase = self.phase.subscribe();
+        let reached = tokio::time::timeout(limit, phase.wait_for(wanted)).await;
+        Some(reached.ok()?.ok()?.clone())
     }
 
     /// Waits for the first connection and the register, for at most one command deadline each.
     /// Without that wait every deploy would be a stampede.
     pub(crate) async fn prepare(&self) -> Result<View, Fault> {
-        if matches!(*self.phase.borrow(), Phase::Starting) {
-            let mut phase = self.phase.subscribe();
-            let started =
-                async { phase.wait_for(|phase| !matches!(phase, Phase::Starting)).await.is_ok() };
-            Box::pin(tokio::time::timeout_at(self.link.deadline(), started))
-                .await
-                .map_err(|_| Fault::timeout())?;
+        let started = |phase: &Phase| !matches!(phase, Phase::Starting);
+        if !started(&self.phase.borrow()) {
+            let wait = Box::pin(self.until_phase(self.link.command_timeout(), started));
+            wait.await.ok_or_else(Fault::timeout)?;
+        }
+        // Other caches may keep the link open, but nothing would renew this one's leases.
+        if self.is_closed() {
+            return Err(Fault::not_connected());
         }
         self.view().await
     }
 
     /// Waits until the link has either caught up or failed.
     pub(crate) async fn ready(&self) -> Result<(), Error> {
-        let mut phase = self.phase.subscribe();
-        let settled = async {
-            let phase =
-                phase.wait_for(|phase| !matches!(phase, Phase::Starting | Phase::CatchingUp)).await;
-            match phase.as_deref() {
-                Ok(Phase::Closed) | Err(_) => Err(Error::shut_down()),
-                Ok(phase) => phase.cause().cloned().map_or(Ok(()), Err),
+        let settled = |phase: &Phase| !matches!(phase, Phase::Starting | Phase::CatchingUp);
+        match self.until_phase(10 * self.link.connect_timeout(), settled).await {
+            Some(Phase::Closed) => Err(Error::shut_down()),
+            Some(phase) => phase.cause().cloned().map_or(Ok(()), Err),
+            None => {
+                let message = "the link to Redis did not settle in time";
+                Err(Error::new(ErrorKind::RedisUnavailable, message))
             }
-        };
-        let too_slow = |_| {
-            Err(Error::new(ErrorKind::RedisUnavailable, "the link to Redis did not settle in time"))
-        };
-        tokio::time::timeout(10 * self.link.connect_timeout(), settled)
-            .await
-            .unwrap_or_else(too_slow)
+        }
     }
 
     pub(crate) fn link_state(&self) -> (LinkState, Option<Error>) {
@@ -295,7 +310,7 @@ impl Listener for Space {
 impl Drop for Space {
     fn drop(&mut self) {
         let lost = self.backlog.get_mut().len();
-        if lost > 0 && !matches!(*self.phase.borrow(), Phase::Closed) {
+        if lost > 0 && !self.is_closed() {
             tracing::warn!(
                 lost,
                 "a cache was dropped with invalidations still queued; call `shutdown` first"

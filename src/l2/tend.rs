@@ -9,13 +9,11 @@ use super::space::{Phase, Space};
 use crate::clock::Time;
 use crate::error::{Error, ErrorKind};
 
-/// Keeps replays that fail from following the rate of writes.
-const REST: Duration = Duration::from_millis(25);
 const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 
 impl Space {
     pub(crate) async fn tend(&self) {
-        tokio::join!(self.renew_leases(), self.keep_in_step());
+        tokio::join!(self.watch_leases(), self.keep_in_step());
     }
 
     async fn keep_in_step(&self) {
@@ -24,7 +22,7 @@ impl Space {
             let catching_up =
                 matches!(*self.phase.borrow(), Phase::CatchingUp | Phase::Impaired(_));
             let outcome = self.beat(catching_up).await;
-            let failed = outcome.as_ref().is_err_and(Fault::was_sent);
+            let failed = outcome.is_err();
             self.shift(|phase| match (phase, outcome) {
                 (Phase::CatchingUp | Phase::Impaired(_), Ok(())) if catching_up => Some(Phase::Up),
                 (Phase::CatchingUp | Phase::Impaired(_), Err(fault)) if catching_up => {
@@ -45,9 +43,11 @@ impl Space {
                 let _ = self.open_register().await;
             }
             if failed {
-                tokio::time::sleep(REST).await;
+                // Not woken by chores, or replays that fail would follow the rate of writes.
+                self.until_phase(heartbeat(), |phase| matches!(phase, Phase::CatchingUp)).await;
+            } else {
+                let _ = tokio::time::timeout(heartbeat(), self.chores.notified()).await;
             }
-            let _ = tokio::time::timeout(heartbeat(), self.chores.notified()).await;
         }
     }
 
@@ -83,24 +83,17 @@ impl Space {
     /// Releases the leases and sends what is queued. Returns the writes that it could not send,
     /// and the number of leases that it could not release.
     pub(crate) async fn close(&self) -> (Vec<Target>, usize) {
-        let mut unreleased = 0;
-        if !matches!(*self.phase.borrow(), Phase::Closed)
-            && self.queued_writes() + self.leases_held() > 0
-        {
+        let (leases, mut unreleased) = (self.surrender_leases(), 0);
+        if !self.is_closed() && self.queued_writes() + leases.len() > 0 {
             // Redis may be back already, with the link about to find out.
             let _ = self.start();
-            let mut phase = self.phase.subscribe();
-            let connected = async {
-                phase
-                    .wait_for(|phase| !matches!(phase, Phase::Starting | Phase::Down(_)))
-                    .await
-                    .is_ok()
-            };
-            let _ = tokio::time::timeout(self.link.connect_timeout(), connected).await;
-            (unreleased, _) = tokio::join!(self.release_all(), self.replay());
+            let connected = |phase: &Phase| !matches!(phase, Phase::Starting | Phase::Down(_));
+            self.until_phase(self.link.connect_timeout(), connected).await;
+            (unreleased, _) = tokio::join!(self.release(&leases), self.replay());
         }
         self.shift(|_| Some(Phase::Closed));
         self.link.detach(self);
+        self.waiters.wake_all();
         (self.backlog.lock().targets(), unreleased)
     }
 }

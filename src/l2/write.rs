@@ -35,7 +35,9 @@ impl Space {
 
     /// Sends what is queued. What fails stays queued.
     pub(super) async fn replay(&self) -> Result<(), Fault> {
-        let targets = self.backlog.lock().targets();
+        let mut targets = self.backlog.lock().targets();
+        // A replay may stop early, and writes that one shard refuses must not starve the others.
+        fastrand::shuffle(&mut targets);
         let mut changes =
             targets.into_iter().map(|target| Change { target, value: None }).collect();
         self.deliver(&mut changes, None).await
@@ -50,7 +52,7 @@ impl Space {
         let (mut unsent, mut outcome) = (changes.len(), Ok(()));
         while unsent > 0 {
             let sent = self.backlog.lock().mark();
-            let (deadline, mut bytes) = (self.link.deadline(), 0);
+            let mut bytes = 0;
             let fits = |change: &&Change| {
                 let room = bytes < MAX_BYTES_PER_EXCHANGE;
                 bytes += change.value.as_ref().map_or(0, Packed::len);
@@ -59,8 +61,13 @@ impl Space {
             let batch = changes.iter().take(unsent.min(MAX_WRITES_PER_EXCHANGE)).take_while(fits);
             let commands: Vec<_> = batch.map(|change| self.write_command(change, view)).collect();
             unsent -= commands.len();
+            // Taken after the commands are made, so that it follows the deadlines inside them.
+            let deadline = self.link.deadline();
+            let replies = self.run(&commands).await;
+            let all_refused =
+                replies.iter().all(|reply| reply.as_ref().is_err_and(Fault::is_refusal));
             let (mut unanswered, mut may_yet_store) = (false, false);
-            for reply in self.run(&commands).await {
+            for reply in replies {
                 let Some(change) = changes.pop_front() else { break };
                 match reply {
                     Ok(reply) => {
@@ -90,7 +97,7 @@ impl Space {
                 // Once its deadline has passed, a `set` can no longer overtake a later write.
                 tokio::time::sleep_until(deadline).await;
             }
-            if unanswered {
+            if unanswered || all_refused {
                 break;
             }
         }
