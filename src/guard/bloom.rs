@@ -1,11 +1,12 @@
 //! The Bloom filter of existing keys. A wrong "absent" is the one thing that it must never say.
 //!
-//! Two filters exist at all times. `serving` answers. `next` has collected every announcement
-//! since the last rebuild, and the next rebuild streams into it. So a key that is announced just
-//! before or during a rebuild is kept, even if the stream's snapshot lacks it.
+//! Announced keys are kept apart from streamed ones, and outlast any number of rebuilds: they are
+//! forgotten only for a stream that began at least `max_age` after them. So a stream may lag, as a
+//! replica or an open transaction does. All filters have one size and one hash, so announcing a key
+//! that was also streamed adds no false positives.
 //!
-//! `serving` denies a key only while it is young enough, and no announcement can have been missed
-//! since its stream began.
+//! A key is denied only while the stream is young enough, and no announcement can have been missed
+//! since it began.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,6 +22,7 @@ use crate::entry::KeyHash;
 use crate::error::{BoxError, Error};
 use crate::policy::NOT_ZERO;
 
+/// Of one filter. There are four during a rebuild.
 const MAX_BITS: usize = 1 << 31;
 
 type KeySource<K> = dyn Fn() -> BoxStream<'static, Result<K, BoxError>> + Send + Sync;
@@ -29,8 +31,9 @@ type KeySource<K> = dyn Fn() -> BoxStream<'static, Result<K, BoxError>> + Send +
 ///
 /// The cache fills it from a stream of the existing keys, and rebuilds it in the background before
 /// it reaches `max_age`. `set`, `invalidate` and [`announce`](crate::Cache::announce) add a key on
-/// every instance. A row that appears unannounced is denied for at most `max_age`. While the filter
-/// is unfilled, too old, or may have missed an announcement, it lets every key through.
+/// every instance, for at least `max_age` even if the stream lacks it. A row that appears unannounced
+/// is denied for at most `max_age`. While the filter is unfilled, too old, or may have missed an
+/// announcement, it lets every key through.
 ///
 /// ```
 /// # use std::{convert::Infallible, time::Duration};
@@ -55,7 +58,7 @@ pub struct BloomFilter<K> {
 
 impl<K> BloomFilter<K> {
     /// A filter that lets through `false_positive_rate` of unknown keys while it holds
-    /// `expected_keys`. It takes 2.4 bytes a key at 1%. `keys` is called for each rebuild.
+    /// `expected_keys`. It takes 3.6 bytes a key at 1%. `keys` is called for each rebuild.
     pub fn new<S, E>(
         expected_keys: usize,
         false_positive_rate: f64,
@@ -96,8 +99,18 @@ pub(crate) struct Bloom<K> {
 }
 
 struct Filters {
-    serving: Option<(AtomicBloomFilter, Snapshot)>,
-    next: AtomicBloomFilter,
+    streamed: Option<(AtomicBloomFilter, Snapshot)>,
+    announced: AtomicBloomFilter,
+    /// What was announced before that, and until when.
+    earlier: Option<(AtomicBloomFilter, Time)>,
+}
+
+impl Filters {
+    fn contain(&self, hash: KeyHash) -> bool {
+        self.streamed.as_ref().is_some_and(|(filter, _)| filter.contains_hash(hash.0))
+            || self.announced.contains_hash(hash.0)
+            || self.earlier.as_ref().is_some_and(|(filter, _)| filter.contains_hash(hash.0))
+    }
 }
 
 /// The state of things when a stream began.
@@ -116,9 +129,10 @@ impl<K> Bloom<K> {
         require(rate > 0.0 && rate < 1.0, "false_positive_rate must lie between 0 and 1")?;
         require(
             fastbloom::optimal_size(expected_keys, rate) <= MAX_BITS,
-            "would take more than 512 MiB",
+            "would take more than 1 GiB",
         )?;
-        let filters = ShardedLock::new(Filters { serving: None, next: options.empty() });
+        let filters =
+            ShardedLock::new(Filters { streamed: None, announced: options.empty(), earlier: None });
         Ok(Self {
             options,
             filters,
@@ -128,7 +142,7 @@ impl<K> Bloom<K> {
     }
 
     pub(crate) fn denies(&self, hash: KeyHash, now: Time) -> bool {
-        self.when_younger_than(self.options.max_age, now, |filter| !filter.contains_hash(hash.0))
+        self.when_younger_than(self.options.max_age, now, |filters| !filters.contain(hash))
     }
 
     pub(crate) fn is_trusted(&self, now: Time) -> bool {
@@ -148,21 +162,19 @@ impl<K> Bloom<K> {
         &self,
         age: Duration,
         now: Time,
-        ask: impl FnOnce(&AtomicBloomFilter) -> bool,
+        ask: impl FnOnce(&Filters) -> bool,
     ) -> bool {
         let Ok(filters) = self.filters.read() else { return false };
-        filters.serving.as_ref().is_some_and(|(filter, snapshot)| {
+        filters.streamed.as_ref().is_some_and(|(_, snapshot)| {
             now < snapshot.at + age
                 && snapshot.doubts == self.doubts.load(Ordering::SeqCst)
-                && ask(filter)
+                && ask(&filters)
         })
     }
 
     pub(crate) fn announce(&self, hash: KeyHash) {
-        let Ok(filters) = self.filters.read() else { return };
-        filters.next.insert_hash(hash.0);
-        if let Some((filter, _)) = &filters.serving {
-            filter.insert_hash(hash.0);
+        if let Ok(filters) = self.filters.read() {
+            filters.announced.insert_hash(hash.0);
         }
     }
 
@@ -176,20 +188,19 @@ impl<K> Bloom<K> {
         self.rebuilding.lock().await
     }
 
-    /// A stream that fails leaves some real keys in `next`, which does no harm.
+    /// `now` is from before the call. A stream that fails, or is dropped, changes nothing.
     pub(crate) async fn rebuild(
         &self,
         now: Time,
         hash: impl Fn(&K) -> KeyHash,
     ) -> Result<(), Error> {
         let snapshot = Snapshot { at: now, doubts: self.doubts.load(Ordering::SeqCst) };
+        let (began, streamed) = (Time::now(), self.options.empty());
         let stream = async {
             let mut chunks = (self.options.source)().map_ok(|key| hash(&key)).ready_chunks(1024);
             while let Some(chunk) = chunks.next().await {
-                if let Ok(filters) = self.filters.read() {
-                    for hash in chunk {
-                        filters.next.insert_hash(hash.map_err(Error::loader)?.0);
-                    }
+                for hash in chunk {
+                    streamed.insert_hash(hash.map_err(Error::loader)?.0);
                 }
                 tokio::task::yield_now().await;
             }
@@ -206,8 +217,104 @@ impl<K> Bloom<K> {
         tokio::time::timeout(limit, stream).await.map_err(too_slow)??;
         let empty = self.options.empty();
         if let Ok(mut filters) = self.filters.write() {
-            filters.serving = Some((std::mem::replace(&mut filters.next, empty), snapshot));
+            filters.streamed = Some((streamed, snapshot));
+            if filters.earlier.as_ref().is_none_or(|(_, until)| *until + self.max_age() <= now) {
+                let until = now + Time::now().since(began);
+                filters.earlier = Some((std::mem::replace(&mut filters.announced, empty), until));
+            }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+    use std::hash::BuildHasher;
+    use std::io;
+    use std::sync::Arc;
+
+    use futures_util::stream;
+    use parking_lot::Mutex;
+
+    use super::*;
+
+    const MAX_AGE: Duration = Duration::from_secs(600);
+
+    /// What the next stream gives. `None` is an error.
+    type Rows = Arc<Mutex<Vec<Option<u64>>>>;
+
+    fn hash(key: &u64) -> KeyHash {
+        KeyHash(foldhash::quality::FixedState::with_seed(1).hash_one(key))
+    }
+
+    fn filter(expected_keys: usize, rate: f64) -> (Bloom<u64>, Rows) {
+        let rows = Rows::default();
+        let source = rows.clone();
+        let keys = move || {
+            stream::iter(source.lock().clone()).map(|row| row.ok_or(io::Error::other("lost")))
+        };
+        (Bloom::new(BloomFilter::new(expected_keys, rate, MAX_AGE, keys)).unwrap(), rows)
+    }
+
+    #[tokio::test]
+    async fn no_order_of_events_denies_a_key_that_was_streamed_or_lately_announced() {
+        for seed in 0..200 {
+            let (mut random, (bloom, rows)) = (fastrand::Rng::with_seed(seed), filter(64, 1e-9));
+            let (mut now, mut trusted_until) = (Time(0), Time::LONG_AGO);
+            let (mut streamed, mut announced) = (Vec::new(), HashMap::new());
+            for _ in 0..60 {
+                match random.u8(..8) {
+                    0 => {
+                        bloom.doubt();
+                        trusted_until = Time::LONG_AGO;
+                    }
+                    1 | 2 => now = now + MAX_AGE.mul_f64(random.f64()),
+                    3 | 4 => {
+                        let key = random.u64(..40);
+                        bloom.announce(hash(&key));
+                        announced.insert(key, now);
+                    }
+                    _ => {
+                        let row = |_| Some(random.u64(..44)).filter(|key| *key < 40);
+                        let next: Vec<_> = (0..4).map(row).collect();
+                        rows.lock().clone_from(&next);
+                        assert_eq!(bloom.rebuild(now, hash).await.is_err(), next.contains(&None));
+                        if !next.contains(&None) {
+                            (streamed, trusted_until) = (next, now + MAX_AGE);
+                            announced.retain(|_, at| now < *at + MAX_AGE);
+                        }
+                    }
+                }
+                for key in streamed.iter().flatten().chain(announced.keys()) {
+                    assert!(!bloom.denies(hash(key), now), "seed {seed}, key {key}");
+                }
+                assert_eq!(bloom.denies(hash(&99), now), now < trusted_until, "seed {seed}");
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn an_announced_key_that_no_stream_has_is_forgotten_in_the_end() {
+        let (bloom, _) = filter(64, 1e-9);
+        bloom.announce(hash(&7));
+        for (now, denied) in [(Time(0), false), (Time(0) + MAX_AGE * 2, true)] {
+            bloom.rebuild(now, hash).await.unwrap();
+            assert_eq!(bloom.denies(hash(&7), now), denied);
+        }
+    }
+
+    #[tokio::test]
+    async fn the_false_positive_rate_holds_even_if_every_key_is_announced_too() {
+        for rate in [0.1, 0.01] {
+            let (bloom, rows) = filter(10_000, rate);
+            *rows.lock() = (0..10_000).map(Some).collect();
+            for _ in 0..2 {
+                (0..10_000).for_each(|key| bloom.announce(hash(&key)));
+                bloom.rebuild(Time(0), hash).await.unwrap();
+            }
+            let passed = (10_000..60_000).filter(|key| !bloom.denies(hash(key), Time(0))).count();
+            assert!(passed as f64 <= 50_000.0 * rate * 1.25, "{passed} at {rate}");
+        }
     }
 }
