@@ -127,3 +127,55 @@ impl Circuit {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OPEN_FOR: Duration = Duration::from_secs(5);
+    const LOAD_TIMEOUT: Duration = Duration::from_secs(10);
+
+    #[test]
+    fn only_a_run_of_failures_opens_it_and_only_a_probe_closes_it() {
+        for seed in 0..300 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let rule = CircuitBreaker::new(random.u32(1..5), OPEN_FOR);
+            let (mut circuit, mut now, mut loads) = (Circuit::HEALTHY, Time(0), Vec::new());
+            let (mut run, mut shut_until) = (0, None);
+            for _ in 0..300 {
+                now = now + Duration::from_millis(random.u64(..1_500));
+                if loads.is_empty() || random.bool() {
+                    let expected = match shut_until {
+                        None => Some(Pass::Ordinary),
+                        Some(until) => (now >= until).then_some(Pass::Probe),
+                    };
+                    assert_eq!(circuit.refuses(now), expected.is_none(), "seed {seed}");
+                    assert_eq!(circuit.admit(now, LOAD_TIMEOUT), expected, "seed {seed}");
+                    if expected == Some(Pass::Probe) {
+                        shut_until = Some(now + LOAD_TIMEOUT);
+                    }
+                    // Some loads never report.
+                    loads.extend(expected.filter(|_| random.u8(..10) > 0));
+                } else {
+                    let pass = loads.swap_remove(random.usize(..loads.len()));
+                    let health = if random.u8(..3) > 0 { Health::Failed } else { Health::Answered };
+                    circuit.record(&rule, pass, health, now);
+                    if shut_until.is_none() || pass == Pass::Probe {
+                        run = if health == Health::Failed { run + 1 } else { 0 };
+                        shut_until = (run >= rule.failures).then_some(now + OPEN_FOR);
+                    }
+                }
+                let closed = circuit.state() == BreakerState::Closed;
+                assert_eq!(closed, shut_until.is_none(), "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn extreme_settings_do_not_overflow() {
+        let rule = CircuitBreaker::new(u32::MAX, Duration::MAX);
+        let mut circuit = Circuit::Closed { failures: u32::MAX - 1 };
+        circuit.record(&rule, Pass::Ordinary, Health::Failed, Time(1));
+        assert_eq!(circuit, Circuit::Open { until: Time::NEVER });
+    }
+}

@@ -7,9 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashSet;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
+use super::breaker::Circuit;
 use super::limit::Permit;
 use crate::error::{Error, ErrorKind};
 
@@ -22,8 +25,9 @@ tokio::task_local! {
 pub(crate) struct Demand {
     callers: AtomicU64,
     loaders: Mutex<Vec<Arc<Running>>>,
-    /// A first caller or another loader has joined.
-    pub(super) grown: Notify,
+    /// How often a first caller or another loader has joined.
+    growth: AtomicU64,
+    grown: Notify,
 }
 
 /// A loader that is being polled.
@@ -33,6 +37,15 @@ pub(super) struct Running {
     pub(super) loan: Arc<Semaphore>,
     /// The flights that it is loading for.
     pub(super) serves: Vec<Arc<Demand>>,
+    /// The circuit whose half-open probe it is.
+    pub(super) probes: Option<Arc<Mutex<Circuit>>>,
+}
+
+/// All that cannot go on until one of some flights lands.
+pub(super) struct Upstream {
+    pub(super) loaders: Vec<Arc<Running>>,
+    /// Those flights and the loaders' own, each with its growth from before it was looked at.
+    flights: Vec<(Arc<Demand>, u64)>,
 }
 
 /// One loader's wait for a flight: an edge of the graph, until it is dropped.
@@ -51,18 +64,15 @@ impl Demand {
         if let Some(wait) = &wait {
             // The edge goes in first, so that of two loaders that close a cycle, one sees it.
             self.loaders.lock().push(wait.loader.clone());
-            let upstream = with_those_waiting(vec![wait.loader.clone()]);
-            if upstream
-                .iter()
-                .flat_map(|loader| &loader.serves)
-                .any(|served| Arc::ptr_eq(served, self))
-            {
+            let upstream = Upstream::of(&wait.loader.serves);
+            if upstream.flights.iter().any(|(flight, _)| Arc::ptr_eq(flight, self)) {
                 let message = "a loader asked for a key whose load is waiting for that loader";
                 return Err(Error::new(ErrorKind::Cycle, message));
             }
         }
         if first || wait.is_some() {
-            self.grown.notify_one();
+            self.growth.fetch_add(1, Ordering::SeqCst);
+            self.grown.notify_waiters();
         }
         Ok(wait)
     }
@@ -73,20 +83,38 @@ impl Demand {
     }
 }
 
-/// The loaders that cannot go on until one of these flights lands.
-pub(super) fn blocked_by(demands: &[Arc<Demand>]) -> Vec<Arc<Running>> {
-    with_those_waiting(demands.iter().flat_map(|demand| demand.loaders.lock().clone()).collect())
-}
+impl Upstream {
+    pub(super) fn of(demands: &[Arc<Demand>]) -> Self {
+        let mut found = Self { loaders: Vec::new(), flights: Vec::new() };
+        let (mut unvisited, mut seen) = (demands.to_vec(), HashSet::default());
+        while let Some(demand) = unvisited.pop() {
+            let growth = demand.growth.load(Ordering::SeqCst);
+            for loader in demand.loaders.lock().iter() {
+                if seen.insert(Arc::as_ptr(loader)) {
+                    unvisited.extend_from_slice(&loader.serves);
+                    found.loaders.push(loader.clone());
+                }
+            }
+            found.flights.push((demand, growth));
+        }
+        found
+    }
 
-fn with_those_waiting(mut unvisited: Vec<Arc<Running>>) -> Vec<Arc<Running>> {
-    let (mut found, mut seen) = (Vec::new(), HashSet::default());
-    while let Some(loader) = unvisited.pop() {
-        if seen.insert(Arc::as_ptr(&loader)) {
-            unvisited.extend(loader.serves.iter().flat_map(|demand| demand.loaders.lock().clone()));
-            found.push(loader);
+    /// Ends once there may be more to it. A loader with a permit to lend can join at any distance.
+    pub(super) fn grown(&self) -> impl Future<Output = ()> + use<> {
+        let grown = |(demand, seen): (Arc<Demand>, u64)| async move {
+            let notified = demand.grown.notified();
+            if demand.growth.load(Ordering::SeqCst) == seen {
+                notified.await;
+            }
+        };
+        let mut flights: FuturesUnordered<_> = self.flights.iter().cloned().map(grown).collect();
+        async move {
+            if flights.next().await.is_none() {
+                std::future::pending().await
+            }
         }
     }
-    found
 }
 
 impl Drop for NestedWait {

@@ -13,7 +13,7 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::demand::{Demand, Running, blocked_by};
+use super::demand::{Demand, Running, Upstream};
 use crate::error::{Error, ErrorKind};
 use crate::policy::NOT_ZERO;
 
@@ -102,7 +102,18 @@ impl OriginLimit {
         };
         let mut queued = self.enqueue(priority());
         loop {
-            let mut loans: FuturesUnordered<_> = blocked_by(demands)
+            let upstream = Upstream::of(demands);
+            let grown = upstream.grown();
+            // Read after the growth, so that a caller who joins in between is not missed.
+            if queued.place.0 != priority() {
+                if let Ok(permit) = queued.turn.try_recv() {
+                    return Ok(permit);
+                }
+                drop(queued);
+                queued = self.enqueue(priority());
+            }
+            let mut loans: FuturesUnordered<_> = upstream
+                .loaders
                 .into_iter()
                 .filter(|loader| Arc::ptr_eq(&loader.permit.limit.0, &self.0))
                 .map(|loader| async {
@@ -110,20 +121,16 @@ impl OriginLimit {
                 })
                 .collect();
             let can_borrow = !loans.is_empty();
-            let mut grown: FuturesUnordered<_> =
-                demands.iter().map(|demand| demand.grown.notified()).collect();
+            if queued.turn.is_terminated() && !can_borrow {
+                return Err(self.overloaded());
+            }
             tokio::select! {
                 biased;
-                turn = &mut queued.turn, if !queued.turn.is_terminated() => match turn {
-                    Ok(permit) => return Ok(permit),
-                    Err(_) if can_borrow => {}
-                    Err(_) => return Err(self.overloaded()),
+                turn = &mut queued.turn, if !queued.turn.is_terminated() => if let Ok(permit) = turn {
+                    return Ok(permit);
                 },
                 Some(loan @ Some(_)) = loans.next() => return Ok(Permit { limit: self.clone(), loan }),
-                _ = grown.next() => if queued.place.0 != priority() {
-                    drop(queued);
-                    queued = self.enqueue(priority());
-                },
+                () = grown => {}
             }
         }
     }
@@ -184,5 +191,115 @@ impl fmt::Debug for OriginLimit {
             .field("max_concurrent_loads", &self.0.max_running)
             .field("max_queued_loads", &self.0.max_queued)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use futures_util::future::LocalBoxFuture;
+
+    use super::*;
+
+    struct Waiter<'a> {
+        demand: Arc<Demand>,
+        turn: LocalBoxFuture<'a, Result<Permit, Error>>,
+        id: usize,
+    }
+
+    /// The limit as two plain lists: callers, then background fills.
+    #[derive(Default)]
+    struct Model {
+        running: usize,
+        queue: Vec<(Priority, usize)>,
+        ended: Vec<(usize, bool)>,
+    }
+
+    impl Model {
+        fn arrive(&mut self, limit: &Limit, priority: Priority, id: usize) {
+            self.leave(id);
+            if self.running < limit.max_running {
+                self.running += 1;
+                return self.ended.push((id, true));
+            }
+            self.queue.push((priority, id));
+            self.queue.sort_by_key(|(priority, _)| *priority);
+            if self.queue.len() > limit.max_queued {
+                self.ended.push((self.queue.pop().unwrap().1, false));
+            }
+        }
+
+        fn leave(&mut self, id: usize) {
+            self.queue.retain(|(_, other)| *other != id);
+        }
+
+        fn release(&mut self) {
+            match self.queue.is_empty() {
+                true => self.running -= 1,
+                false => self.ended.push((self.queue.remove(0).1, true)),
+            }
+        }
+    }
+
+    #[test]
+    fn arrivals_promotions_departures_and_releases_follow_the_model() {
+        for seed in 0..300 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let limit = &OriginLimit::new(random.usize(1..4), random.usize(0..6));
+            let (mut model, mut waiters) = (Model::default(), Vec::<Waiter<'_>>::new());
+            let mut permits = Vec::new();
+            for id in 0..100 {
+                let chosen = random.usize(..waiters.len().max(1));
+                match random.u8(..7) {
+                    0 | 1 if permits.pop().is_some() => model.release(),
+                    2 if !waiters.is_empty() => model.leave(waiters.remove(chosen).id),
+                    3 if waiters.get(chosen).is_some_and(|w| w.demand.callers() == 0) => {
+                        waiters[chosen].demand.add_caller().unwrap();
+                        model.arrive(&limit.0, Priority::Caller, waiters[chosen].id);
+                    }
+                    _ => {
+                        let demand = Arc::<Demand>::default();
+                        let priority = random.choice([Priority::Caller, Priority::Background]);
+                        if priority == Some(Priority::Caller) {
+                            demand.add_caller().unwrap();
+                        }
+                        model.arrive(&limit.0, priority.unwrap(), id);
+                        let demands = [demand.clone()];
+                        let turn = async move { limit.acquire(&demands).await }.boxed_local();
+                        waiters.push(Waiter { demand, turn, id });
+                    }
+                }
+                // Twice, since a waiter may shed one that was polled before it.
+                let mut ended = Vec::new();
+                for _ in 0..2 {
+                    waiters.retain_mut(|waiter| {
+                        let Some(turn) = (&mut waiter.turn).now_or_never() else { return true };
+                        ended.push((waiter.id, turn.is_ok()));
+                        permits.extend(turn);
+                        false
+                    });
+                }
+                assert_eq!(ended, std::mem::take(&mut model.ended), "seed {seed}, step {id}");
+                assert_eq!(limit.usage(), (permits.len(), model.queue.len()), "seed {seed}");
+            }
+            drop((permits, waiters));
+            assert_eq!(limit.usage(), (0, 0), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_shed_background_fill_that_a_caller_has_joined_queues_again() {
+        let limit = OriginLimit::new(1, 2);
+        let permit = limit.try_acquire();
+        let demands = [Arc::<Demand>::default()];
+        let _earlier = limit.enqueue(Priority::Background);
+        let mut turn = limit.acquire(&demands).boxed();
+        assert!((&mut turn).now_or_never().is_none());
+
+        let caller = limit.enqueue(Priority::Caller);
+        demands[0].add_caller().unwrap();
+        assert!((&mut turn).now_or_never().is_none());
+        drop((caller, permit));
+        assert!(turn.now_or_never().unwrap().is_ok());
     }
 }

@@ -4,12 +4,13 @@ mod batch;
 mod breaker;
 mod demand;
 mod limit;
+mod pace;
 mod retry;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::Retryable;
+use backon::BackoffBuilder;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
@@ -20,9 +21,10 @@ pub(crate) use self::batch::Batcher;
 pub use self::breaker::CircuitBreaker;
 use self::breaker::{Circuit, Health, Pass};
 pub(crate) use self::demand::{Demand, NestedWait};
-use self::demand::{RUNNING, Running};
+use self::demand::{RUNNING, Running, Upstream};
 pub use self::limit::OriginLimit;
 use self::limit::Permit;
+use self::pace::Pace;
 pub use self::retry::Retry;
 use crate::clock::{Clock, Time, deadline_after};
 use crate::error::{BoxError, Error, ErrorKind, shielded, shielded_async};
@@ -55,7 +57,8 @@ pub(crate) struct Origin<K> {
     pub(crate) limit: OriginLimit,
     pub(crate) max_batch_size: usize,
     retry: Option<Retry>,
-    breaker: Option<(CircuitBreaker, Mutex<Circuit>)>,
+    breaker: Option<(CircuitBreaker, Arc<Mutex<Circuit>>)>,
+    pace: Pace,
     load_timeout: Duration,
     clock: Clock,
     observer: Arc<Observer<K>>,
@@ -113,26 +116,38 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         });
         limit.check()?;
         breaker.as_ref().map_or(Ok(()), CircuitBreaker::check)?;
-        let breaker = breaker.map(|rule| (rule, Mutex::new(Circuit::HEALTHY)));
-        Ok(Self { limit, max_batch_size, retry, breaker, load_timeout, clock, observer })
+        let breaker = breaker.map(|rule| (rule, Arc::new(Mutex::new(Circuit::HEALTHY))));
+        let pace = Pace::new(load_timeout);
+        Ok(Self { limit, max_batch_size, retry, breaker, pace, load_timeout, clock, observer })
     }
 
     /// Waits for a permit, unless the load is bound to be refused.
     async fn admit(&self, demands: &[Arc<Demand>], deadline: Instant) -> Result<Permit, Error> {
-        if self
+        let refused = self
             .breaker
             .as_ref()
-            .is_some_and(|(_, circuit)| circuit.lock().refuses(self.clock.now()))
-        {
+            .is_some_and(|(_, circuit)| circuit.lock().refuses(self.clock.now()));
+        if refused && !self.probe_waits_for(demands) {
             return Err(self.circuit_open());
         }
         if let Some(permit) = self.limit.try_acquire() {
             return Ok(permit);
         }
-        let permit = timeout_at(deadline, Box::pin(self.limit.acquire(demands))).await;
-        permit
-            .unwrap_or_else(|_| Err(Error::timeout()))
-            .inspect_err(|_| self.observer.count(Counter::LoadsShed))
+        let in_time = || self.pace.allows(deadline.saturating_duration_since(Instant::now()));
+        let permit = match timeout_at(deadline, Box::pin(self.limit.acquire(demands))).await {
+            Ok(Ok(permit)) if in_time() => Ok(permit),
+            Ok(Ok(_)) | Err(_) => Err(Error::timeout()),
+            Ok(Err(overloaded)) => Err(overloaded),
+        };
+        permit.inspect_err(|_| self.observer.count(Counter::LoadsShed))
+    }
+
+    /// Such a load is part of the probe. Were it refused, a loader that reads its own cache could
+    /// never close the circuit.
+    fn probe_waits_for(&self, demands: &[Arc<Demand>]) -> bool {
+        let Some((_, circuit)) = &self.breaker else { return false };
+        let loaders = Upstream::of(demands).loaders;
+        loaders.iter().flat_map(|loader| &loader.probes).any(|probed| Arc::ptr_eq(probed, circuit))
     }
 
     pub(crate) async fn call_once<T>(
@@ -141,7 +156,8 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         deadline: Instant,
         load: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<T, Error> {
-        self.attempt(None, demands, deadline, load).await
+        let running = self.begin(None, demands, deadline).await?;
+        self.run(running, deadline, load).await
     }
 
     pub(crate) async fn call<T, F: Future<Output = Result<T, BoxError>>>(
@@ -153,32 +169,39 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         self.call_with_retries(None, demands, deadline, load).await
     }
 
+    /// A retry that cannot start, for whatever reason, leaves the loader's own error standing.
     async fn call_with_retries<T, F: Future<Output = Result<T, BoxError>>>(
-        &self,
-        mut permit: Option<Permit>,
-        demands: &[Arc<Demand>],
-        deadline: Instant,
-        load: impl Fn() -> F,
-    ) -> Result<T, Error> {
-        let mut attempt = || self.attempt(permit.take(), demands, deadline, load());
-        let Some(retry) = &self.retry else { return attempt().await };
-        let retried = attempt
-            .retry(retry.delays)
-            .sleep(tokio::time::sleep)
-            .when(|error| retry.covers(error))
-            // A retry that could not start in time would only hide the loader's error.
-            .adjust(|_, delay| delay.filter(|delay| deadline_after(*delay) < deadline))
-            .notify(|_, _| self.observer.count(Counter::LoadRetries));
-        Box::pin(retried).await
-    }
-
-    async fn attempt<T>(
         &self,
         permit: Option<Permit>,
         demands: &[Arc<Demand>],
         deadline: Instant,
-        load: impl Future<Output = Result<T, BoxError>>,
+        load: impl Fn() -> F,
     ) -> Result<T, Error> {
+        let mut retry = self.retry.as_ref().map(|retry| (retry, retry.delays.build()));
+        let mut running = self.begin(permit, demands, deadline).await?;
+        loop {
+            let error = match self.run(running, deadline, load()).await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let due = retry
+                .as_mut()
+                .filter(|(retry, _)| retry.covers(&error))
+                .and_then(|(_, delays)| delays.next().map(deadline_after));
+            let Some(due) = due.filter(|due| *due < deadline) else { return Err(error) };
+            tokio::time::sleep_until(due).await;
+            running = self.begin(None, demands, deadline).await.map_err(|_| error)?;
+            self.observer.count(Counter::LoadRetries);
+        }
+    }
+
+    /// Takes one call of the loader past the limit and the breaker.
+    async fn begin(
+        &self,
+        permit: Option<Permit>,
+        demands: &[Arc<Demand>],
+        deadline: Instant,
+    ) -> Result<Arc<Running>, Error> {
         let permit = match permit {
             Some(permit) => permit,
             None => self.admit(demands, deadline).await?,
@@ -187,12 +210,23 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         let pass = self
             .with_circuit(|_, circuit, now| circuit.admit(now, self.load_timeout))
             .unwrap_or(Some(Pass::Ordinary))
+            .or_else(|| self.probe_waits_for(demands).then_some(Pass::Ordinary))
             .ok_or_else(|| self.circuit_open())?;
-        let running = Arc::new(Running {
+        let probed = self.breaker.as_ref().filter(|_| pass == Pass::Probe);
+        Ok(Arc::new(Running {
             permit,
             loan: Arc::new(Semaphore::new(1)),
             serves: demands.to_vec(),
-        });
+            probes: probed.map(|(_, circuit)| circuit.clone()),
+        }))
+    }
+
+    async fn run<T>(
+        &self,
+        running: Arc<Running>,
+        deadline: Instant,
+        load: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, Error> {
         let started = Time::now();
         self.observer.count(Counter::Loads);
         let load =
@@ -203,8 +237,11 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
             Ok(Err(_elapsed)) => Err(Error::timeout()),
             Err(panic) => Err(panic),
         };
-        self.observer.load_ended(Time::now().since(started), result.as_ref().err());
-        // The permit is held until the breaker knows, or the next in the queue would slip through.
+        let took = Time::now().since(started);
+        self.observer.load_ended(took, result.as_ref().err());
+        // The permit is held until these two know, or the next in the queue would slip through.
+        self.pace.record(took);
+        let pass = if running.probes.is_some() { Pass::Probe } else { Pass::Ordinary };
         self.report_to_breaker(pass, result.as_ref().err());
         result
     }
