@@ -131,3 +131,88 @@ pub(crate) fn reload_pause(failures: u8) -> Duration {
         .build();
     pauses.nth(failures.into()).unwrap_or(LONGEST)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Zero, the greatest, and every order of magnitude between.
+    fn any_duration() -> Duration {
+        match fastrand::u8(..10) {
+            0 => Duration::ZERO,
+            1 => Duration::MAX,
+            _ => Duration::from_nanos(fastrand::u64(..) >> fastrand::u32(..64)),
+        }
+    }
+
+    #[test]
+    fn deadlines_are_ordered_and_within_the_options_whatever_those_are() {
+        for seed in 0..20_000 {
+            fastrand::seed(seed);
+            let jitter = fastrand::choice([0.0, fastrand::f64(), 1.0 - f64::EPSILON]).unwrap();
+            let policy = Policy {
+                ttl: AtomicCell::new(any_duration()),
+                jitter,
+                l1_ttl: Some(any_duration()),
+                negative_ttl: any_duration(),
+                stale_while_revalidate: any_duration(),
+                stale_if_error: any_duration(),
+                ..Policy::default()
+            };
+            let (now, ttl) = (Time(fastrand::i64(0..1 << 60)), any_duration());
+            let value = policy.for_value(now, ttl, any_duration());
+            let absence = policy.for_absence(now, any_duration());
+            let negative_ttl = policy.negative_ttl.min(policy.ttl.load());
+            for (deadlines, ttl) in [(value, ttl), (absence, negative_ttl)] {
+                let Deadlines { loaded_at, refresh_at, fresh_until, stale_until } = deadlines;
+                assert!([now, refresh_at, fresh_until, stale_until].is_sorted(), "seed {seed}");
+                assert!(loaded_at == now && fresh_until <= now + ttl, "seed {seed}");
+                let (life, most) = (fresh_until.since(now), (now + ttl).since(now).as_secs_f64());
+                assert!(life.as_secs_f64() >= most * (0.999_999 - jitter) - 1e-9, "seed {seed}");
+                assert!((life / 10..=life / 2).contains(&fresh_until.since(refresh_at)), "{seed}");
+                assert!(!ttl.is_zero() || deadlines.span().is_zero(), "seed {seed}");
+                let l1_limit = fresh_until.min(now + policy.l1_ttl.unwrap());
+                assert!((now..=l1_limit).contains(&policy.hit_until(|| now, &deadlines)), "{seed}");
+            }
+            assert!(value.stale_until <= value.fresh_until + policy.stale_window(), "seed {seed}");
+            assert_eq!(absence.stale_until, absence.fresh_until, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn jitter_is_even_over_its_window() {
+        fastrand::seed(1);
+        let (policy, ttl) = (Policy::default(), Duration::from_secs(100));
+        let mut seconds = [0; 10];
+        for _ in 0..20_000 {
+            let life = policy.for_value(Time(0), ttl, Duration::ZERO).fresh_until.since(Time(0));
+            seconds[(ttl - life).as_secs() as usize] += 1;
+        }
+        assert!(seconds.iter().all(|count| (1_800..2_200).contains(count)), "{seconds:?}");
+    }
+
+    #[test]
+    fn the_lead_grows_with_the_load_time_and_is_random() {
+        fastrand::seed(1);
+        let policy = Policy { jitter: 0.0, ..Policy::default() };
+        for (load_time, least, most) in [(0, 10, 12), (20, 40, 49), (500, 50, 50)] {
+            let lead = |_| {
+                let (ttl, load_time) = (Duration::from_secs(100), Duration::from_secs(load_time));
+                let deadlines = policy.for_value(Time(0), ttl, load_time);
+                deadlines.fresh_until.since(deadlines.refresh_at).as_secs()
+            };
+            let leads: Vec<_> = (0..500).map(lead).collect();
+            assert_eq!((leads.iter().min(), leads.iter().max()), (Some(&least), Some(&most)));
+        }
+    }
+
+    #[test]
+    fn pauses_double_up_to_a_ceiling() {
+        fastrand::seed(1);
+        for failures in 0..=u8::MAX {
+            let least = (50 << failures.min(6)).min(2_000);
+            let pause = reload_pause(failures).as_millis();
+            assert!((least - 1..=2 * least).contains(&pause), "{pause} ms after {failures}");
+        }
+    }
+}

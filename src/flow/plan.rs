@@ -58,7 +58,9 @@ pub(super) fn plan<V>(
 ) -> Plan {
     let expired = now >= entry.deadlines.fresh_until;
     if standing == Standing::Current && now < entry.hit_until {
-        return Plan::Serve(if policy.refresh_ahead { Reload::IfDue } else { Reload::No });
+        // A failed fill makes a reload fall due sooner, which is no reason to refresh this early.
+        let ahead = policy.refresh_ahead && now >= entry.deadlines.refresh_at;
+        return Plan::Serve(if ahead { Reload::IfDue } else { Reload::No });
     }
     if tolerance == Tolerance::FreshOnly {
         return Plan::Fill;
