@@ -1,0 +1,74 @@
+//! Many keys expire together, or Redis is lost: jitter, the origin limit and the circuit breaker.
+
+mod breaker;
+mod limit;
+#[path = "../../../examples/defences/avalanche.rs"]
+mod scenario;
+
+use herdless::ManualClock;
+use testbed::Server;
+
+use crate::breakdown::{Rig, secs};
+use crate::support::{Origin, assert_idle, local, shared};
+
+#[tokio::test]
+async fn keys_that_are_loaded_together_expire_over_the_jitter_window() {
+    let run = async |builder: herdless::Builder<u64, u64>, keys| {
+        let clock = ManualClock::new();
+        let pass = |time| {
+            clock.advance(time);
+            std::future::ready(())
+        };
+        let builder = builder.clock(clock.clone()).load_timeout(secs(600));
+        scenario::mass_expiry(builder, keys, secs(60), secs(2), pass).await.unwrap()
+    };
+    assert_eq!(run(local().jitter(0.0), 1_000).await, [1_000]);
+    let expired = run(local(), 100_000).await;
+    assert_eq!(expired.len(), 3, "{expired:?}");
+    assert!(expired.iter().all(|keys| (32_000..34_700).contains(keys)), "{expired:?}");
+}
+
+#[tokio::test]
+async fn jitter_spreads_the_reloads_of_values_and_of_absences() {
+    for (row, life) in [(Some(1), 100), (None, 30)] {
+        for (jitter, loads) in [(0.0, 0..=0), (0.2, 400..=600)] {
+            let rig = Rig::new(|cache| cache.jitter(jitter).refresh_ahead(false));
+            (0..1_000).for_each(|key| rig.origin.write(key, row));
+            rig.cache.get_many(0..1_000).await.unwrap();
+            rig.clock.advance(secs(life * 9 / 10));
+            rig.cache.get_many(0..1_000).await.unwrap();
+            assert!(loads.contains(&(rig.origin.loads() - 1_000)), "{}", rig.origin.loads());
+            rig.idle().await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn expiries_in_redis_are_jittered_too() {
+    const EXPIRIES: &str = "local t = {} for i, key in ipairs(redis.call('KEYS', ARGV[1])) do \
+                            t[i] = redis.call('TTL', key) end return t";
+    for (jitter, spread) in [(0.0, 0..100), (0.1, 8_000..10_100)] {
+        let server = Server::start().await;
+        let options = shared(&server.url()).ttl(secs(100_000)).stale_if_error(secs(0));
+        let cache = Origin::default().serve(options.jitter(jitter)).await;
+        cache.get_many(0..100).await.unwrap();
+        cache.set_many((100..200).map(|key| (key, 1))).await.unwrap();
+        for keys in ["herdless:test:??", "herdless:test:???"] {
+            let ttls: Vec<i64> = server.run(&["EVAL", EXPIRIES, "0", keys]).await;
+            let (least, most) = (ttls.iter().min().unwrap(), ttls.iter().max().unwrap());
+            assert!(*most <= 100_001 && spread.contains(&(most - least)), "{least} to {most}");
+        }
+        assert_idle([&*cache]).await;
+    }
+}
+
+#[tokio::test]
+async fn with_redis_killed_under_load_the_origin_never_sees_more_than_the_limit() {
+    for (limit, most_at_once) in [(usize::MAX, 33..=128), (32, 32..=32)] {
+        let server = Server::start().await;
+        let builder = shared(&server.url()).max_concurrent_loads(limit).load_timeout(secs(60));
+        let counts = scenario::redis_killed(&server, builder, 128).await.unwrap();
+        assert_eq!((counts.loads, counts.failed), (640, 0));
+        assert!(most_at_once.contains(&counts.most_at_once), "{counts:?}");
+    }
+}
