@@ -127,8 +127,9 @@ impl<K> Bloom<K> {
         require(expected_keys > 0, &format!("expected_keys {NOT_ZERO}"))?;
         require(!max_age.is_zero(), &format!("max_age {NOT_ZERO}"))?;
         require(rate > 0.0 && rate < 1.0, "false_positive_rate must lie between 0 and 1")?;
+        // The count is bounded first, since `optimal_size` overflows on a huge one.
         require(
-            fastbloom::optimal_size(expected_keys, rate) <= MAX_BITS,
+            expected_keys <= MAX_BITS && fastbloom::optimal_size(expected_keys, rate) <= MAX_BITS,
             "would take more than 1 GiB",
         )?;
         let filters =
