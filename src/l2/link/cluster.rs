@@ -9,8 +9,8 @@ use redis::{Value, cmd, from_redis_value_ref};
 
 use super::dial::{Connection, Endpoint, within};
 use super::fault::Fault;
+use super::hello::{Mode, vet};
 use super::net::{Layout, Net};
-use crate::error::{Error, ErrorKind};
 
 const SLOTS: u16 = 16_384;
 const POLL_HEALTHY: Duration = Duration::from_secs(1);
@@ -86,17 +86,14 @@ async fn ask_anyone(
 }
 
 async fn dial_and_ask(net: &Net, endpoint: &Endpoint) -> Result<Report, Fault> {
-    ask(&net.settings.dialer.dial(endpoint, None).await?, endpoint).await
+    let connection = net.settings.dialer.dial(endpoint, None).await?;
+    let (vetted, report) =
+        tokio::join!(vet(&connection, Mode::Cluster), ask(&connection, endpoint));
+    vetted.and(report)
 }
 
 async fn ask(connection: &Connection, asked: &Endpoint) -> Result<Report, Fault> {
-    let ranges: Vec<Vec<Value>> = match connection.ask(cmd("CLUSTER").arg("SLOTS")).await {
-        Err(fault) if fault.error.to_string().contains("cluster support disabled") => {
-            let message = "the server is not part of a cluster: use `Redis::open`";
-            return Err(Fault::refusal(Error::new(ErrorKind::RedisUnsupported, message)));
-        }
-        ranges => ranges?,
-    };
+    let ranges: Vec<Vec<Value>> = connection.ask(cmd("CLUSTER").arg("SLOTS")).await?;
     let endpoint = |node: &Value| match node.as_sequence()? {
         [host, port, ..] => {
             let host: Option<String> = from_redis_value_ref(host).ok()?;

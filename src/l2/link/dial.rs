@@ -46,7 +46,6 @@ pub(super) type PushHandler = Box<dyn Fn(PushInfo) + Send + Sync>;
 #[derive(Clone)]
 pub(super) struct Dialer {
     pub(super) credentials: Option<CredentialSource>,
-    pub(super) database: i64,
     #[cfg(feature = "tls")]
     pub(super) tls: Option<super::tls::Tls>,
 }
@@ -98,7 +97,7 @@ impl Dialer {
     }
 
     async fn login(&self) -> Result<RedisConnectionInfo, Error> {
-        let login = RedisConnectionInfo::default().set_skip_set_lib_name().set_db(self.database);
+        let login = RedisConnectionInfo::default().set_skip_set_lib_name();
         let Some(source) = &self.credentials else { return Ok(login) };
         let Credentials { user, password } =
             shielded_async("the credentials provider", async { source().await }).await?.map_err(

@@ -61,7 +61,7 @@ impl Net {
             }
             let sent = std::mem::take(&mut parcels);
             let results = join_all(
-                sent.iter().map(|(node, attempts)| send(node, attempts, commands, deadline)),
+                sent.iter().map(|(node, attempts)| send(self, node, attempts, commands, deadline)),
             )
             .await;
             for ((node, attempts), result) in sent.iter().zip(results) {
@@ -133,11 +133,17 @@ impl Endpoint {
 
 /// One value for each attempt.
 async fn send(
+    net: &Net,
     node: &Node,
     attempts: &[Attempt],
     commands: &[Command],
     deadline: Instant,
 ) -> Result<(Arc<Session>, Vec<Value>), Fault> {
+    // A node that is importing its first slot is in no layout yet.
+    if !node.introduced.load(Ordering::Acquire) && attempts.iter().any(|attempt| !attempt.asking) {
+        let introduced = Box::pin(timeout_at(deadline, net.until_introduced(node)));
+        introduced.await.map_err(|_| Fault::timeout())?;
+    }
     let session = match node.session() {
         Err(_) if node.is_connecting() => Box::pin(timeout_at(deadline, node.first_session()))
             .await

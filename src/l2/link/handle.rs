@@ -191,7 +191,7 @@ impl RedisBuilder {
     pub fn open(self, url: impl AsRef<str>) -> Result<Redis, Error> {
         let mut urls = Urls::parse([url])?;
         let dialer = self.dialer(&urls)?;
-        self.finish(Topology::Standalone(urls.endpoints.remove(0)), dialer)
+        self.finish(Topology::Standalone(urls.endpoints.remove(0)), dialer, urls.database)
     }
 
     /// [`Redis::cluster`] with these options.
@@ -203,7 +203,7 @@ impl RedisBuilder {
     pub fn cluster(self, urls: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Redis, Error> {
         let urls = Urls::parse(urls)?;
         let dialer = self.dialer(&urls)?;
-        self.finish(Topology::Cluster(urls.endpoints), dialer)
+        self.finish(Topology::Cluster(urls.endpoints), dialer, urls.database)
     }
 
     /// [`Redis::sentinel`] with these options.
@@ -222,11 +222,10 @@ impl RedisBuilder {
         let urls = Urls::parse(urls)?;
         let dialer = self.dialer(&urls)?;
         let mut to_sentinels = dialer.clone();
-        to_sentinels.database = 0;
         to_sentinels.credentials = self.sentinel_credentials.clone().or(to_sentinels.credentials);
         let sentinels =
             super::sentinel::Sentinels { service, endpoints: urls.endpoints, dialer: to_sentinels };
-        self.finish(Topology::Sentinel(sentinels), dialer)
+        self.finish(Topology::Sentinel(sentinels), dialer, urls.database)
     }
 
     fn dialer(&self, urls: &Urls) -> Result<Dialer, Error> {
@@ -244,13 +243,12 @@ impl RedisBuilder {
                 .credentials
                 .clone()
                 .or_else(|| urls.credentials.clone().map(Credentials::into_source)),
-            database: urls.database,
             #[cfg(feature = "tls")]
             tls: secure.then(|| super::tls::Tls::new(&self.tls)).transpose()?,
         })
     }
 
-    fn finish(self, topology: Topology, dialer: Dialer) -> Result<Redis, Error> {
+    fn finish(self, topology: Topology, dialer: Dialer, database: i64) -> Result<Redis, Error> {
         let Self { key_prefix, command_timeout, .. } = self;
         let allowed = Duration::from_millis(1)..=Duration::from_secs(3600);
         Error::require(
@@ -264,7 +262,8 @@ impl RedisBuilder {
             "key_prefix",
             "holds a brace, which would put every key on one shard",
         )?;
-        Ok(Redis(Arc::new(Link::new(Settings { topology, dialer, key_prefix, command_timeout }))))
+        let settings = Settings { topology, dialer, database, key_prefix, command_timeout };
+        Ok(Redis(Arc::new(Link::new(settings))))
     }
 }
 

@@ -12,6 +12,7 @@ mod dial;
 mod exchange;
 mod fault;
 mod handle;
+mod hello;
 mod net;
 mod node;
 mod offset;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::audience::Audience;
@@ -45,11 +47,18 @@ pub(super) struct Link {
     settings: Arc<Settings>,
     audience: Arc<Audience>,
     supervisor: Daemon<Arc<Net>>,
+    /// Keeps the last listener's leaving from stopping a run that a new one has just found going.
+    door: Mutex<()>,
 }
+
+/// Tells whether two keys have the same primary.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Shard(usize);
 
 struct Settings {
     topology: Topology,
     dialer: Dialer,
+    database: i64,
     key_prefix: String,
     command_timeout: Duration,
 }
@@ -96,7 +105,8 @@ fn reconnect_pauses() -> impl Iterator<Item = Duration> {
 
 impl Link {
     fn new(settings: Settings) -> Self {
-        Self { settings: Arc::new(settings), audience: Arc::default(), supervisor: Daemon::new() }
+        let (audience, door) = Default::default();
+        Self { settings: Arc::new(settings), audience, supervisor: Daemon::new(), door }
     }
 
     pub(super) fn start(&self) -> Result<(), Error> {
@@ -109,11 +119,13 @@ impl Link {
     }
 
     pub(super) fn attach(&self, listener: &Arc<dyn Listener>) {
+        let _door = self.door.lock();
         self.audience.add(listener);
     }
 
     /// The connections close with the last listener, and open again for a new one.
     pub(super) fn detach(&self, listener: &dyn Listener) {
+        let _door = self.door.lock();
         if self.audience.remove(listener) == 0 {
             self.supervisor.stop();
         }
@@ -131,6 +143,17 @@ impl Link {
     pub(super) fn offset(&self, key: &[u8]) -> Result<Offset, Fault> {
         let net = self.supervisor.current().ok_or_else(Fault::not_connected)?;
         Ok(net.owner(key)?.session()?.offset())
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        self.settings.topology.is_cluster()
+    }
+
+    /// The default outside a cluster, and for a key that has no known owner.
+    pub(super) fn shard(&self, key: &[u8]) -> Shard {
+        let net = self.is_cluster().then(|| self.supervisor.current()).flatten();
+        let owner = net.and_then(|net| net.owner(key).ok());
+        Shard(owner.map_or(0, |node| Arc::as_ptr(&node).addr()))
     }
 
     pub(super) fn any_primary_answers(&self) -> bool {
@@ -160,6 +183,6 @@ impl Link {
     }
 
     pub(super) fn database(&self) -> i64 {
-        self.settings.dialer.database
+        self.settings.database
     }
 }

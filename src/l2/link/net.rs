@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -19,6 +20,9 @@ use crate::error::Error;
 
 /// A node that owns no slot is kept this long after a redirection to it: it may be importing one.
 const KEEP_AFTER_REDIRECT: Duration = Duration::from_secs(10);
+
+/// How often a command that waits for a new layout asks for it.
+const ASK_AGAIN: Duration = Duration::from_millis(25);
 
 /// Ranges of slots and their primaries, in order.
 pub(super) type Layout = Vec<(RangeInclusive<u16>, Endpoint)>;
@@ -79,7 +83,12 @@ impl Net {
             .eq(layout.iter().map(|(slots, endpoint)| (slots, endpoint)));
         let now = Time::now();
         routes.members.retain(|endpoint, member| {
-            now < member.keep_until || layout.iter().any(|(_, owner)| owner == endpoint)
+            let owns_slots = layout.iter().any(|(_, owner)| owner == endpoint);
+            let kept = now < member.keep_until;
+            if kept && !owns_slots {
+                member.node.introduced.store(false, Ordering::Release);
+            }
+            kept || owns_slots
         });
         if same {
             return;
@@ -90,7 +99,18 @@ impl Net {
             .collect();
         drop(routes);
         self.review_lineages();
+        self.primaries().iter().for_each(|node| node.introduced.store(true, Ordering::Release));
         self.changed.send_replace(());
+    }
+
+    /// A new primary may hold what a confirmed write removed from the old one. So a command that
+    /// is sent there waits until the listeners know of it, and have queued such writes again.
+    pub(super) async fn until_introduced(&self, node: &Node) {
+        let mut changed = self.changed.subscribe();
+        while !node.introduced.load(Ordering::Acquire) {
+            self.outdated.notify_one();
+            let _ = tokio::time::timeout(ASK_AGAIN, changed.changed()).await;
+        }
     }
 
     /// The layout cannot be looked up. Any that was found before stays in use.

@@ -4,23 +4,23 @@
 //! once and only its own task dials. A command that times out does not take it down, but sends a
 //! probe, which does if it too goes unanswered.
 
-use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
-use redis::{InfoDict, Value, cmd};
+use redis::{InfoDict, cmd};
 use tokio::sync::{Notify, watch};
 
 use super::dial::{Connection, Endpoint, within};
 use super::fault::Fault;
+use super::hello::{Mode, Role, vet};
 use super::net::Net;
 use super::offset::{Offset, RedisTime};
 use super::{Settings, heartbeat, reconnect_pauses};
 use crate::clock::Time;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 
 /// Names a primary's history. It changes with a failover or a restart, either of which can lose
 /// confirmed writes. If the ACL forbids `INFO`, it changes with every connection.
@@ -32,18 +32,14 @@ pub(super) struct Node {
     state: watch::Sender<State>,
     /// That of the latest session, even if it has ended.
     pub(super) lineage: AtomicCell<Option<Lineage>>,
+    /// It owns slots, and the listeners have been told so.
+    pub(super) introduced: AtomicBool,
 }
 
 enum State {
     Connecting,
     Up(Arc<Session>),
     Down(Error),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
-    Primary,
-    Replica,
 }
 
 /// One command connection, and what is known of the server behind it.
@@ -66,6 +62,7 @@ impl Node {
             endpoint,
             state: watch::Sender::new(State::Connecting),
             lineage: AtomicCell::new(None),
+            introduced: AtomicBool::new(false),
         })
     }
 
@@ -131,14 +128,25 @@ impl Session {
     async fn open(endpoint: &Endpoint, settings: &Settings) -> Result<Self, Fault> {
         let handshake = async {
             let connection = settings.dialer.dial(endpoint, None).await?;
-            let (hello, info) = (cmd("HELLO"), cmd("INFO").arg("replication").clone());
-            let (hello, info) =
-                tokio::join!(connection.ask(&hello), connection.ask::<InfoDict>(&info));
-            let role = vet(hello, settings)?;
+            let mode =
+                if settings.topology.is_cluster() { Mode::Cluster } else { Mode::Standalone };
+            let info = cmd("INFO").arg("replication").clone();
+            let select = async {
+                match settings.database {
+                    0 => Ok(()),
+                    database => connection.ask(cmd("SELECT").arg(database)).await,
+                }
+            };
+            let (role, info, selected) =
+                tokio::join!(vet(&connection, mode), connection.ask::<InfoDict>(&info), select);
+            let role = role?;
+            selected?;
             let history = info.ok().and_then(|info| info.get::<String>("master_replid"));
             let hasher = foldhash::quality::FixedState::default();
-            let lineage =
-                Lineage(history.map_or_else(|| fastrand::u64(..), |id| hasher.hash_one(id)));
+            // A replica reports its primary's history, of which it may lack the end.
+            let lineage = Lineage(
+                history.map_or_else(|| fastrand::u64(..), |id| hasher.hash_one((id, role))),
+            );
             let offset = AtomicCell::new(read_clock(&connection).await?);
             let (scripts, probe, demoted) = Default::default();
             Ok(Self { connection, lineage, scripts, probe, demoted, role, offset })
@@ -163,9 +171,10 @@ impl Session {
             let now = Time::now();
             self.offset.store(self.offset().narrowed(now.since(measured), offset));
             measured = now;
-            if self.demoted.swap(false, Ordering::Relaxed)
+            // Any change of role needs a new session, since it is a change of history.
+            if (self.demoted.swap(false, Ordering::Relaxed) || self.role == Role::Replica)
                 && let Ok(successor) = Self::open(endpoint, settings).await
-                && successor.role == Role::Primary
+                && (self.role, successor.role) != (Role::Replica, Role::Replica)
             {
                 return Ok(successor);
             }
@@ -181,45 +190,4 @@ async fn read_clock(connection: &Connection) -> Result<Offset, Fault> {
         RedisTime(seconds.saturating_mul(1_000_000).saturating_add(micros)),
         Time::now(),
     ))
-}
-
-/// Checks, from its answer to `HELLO`, that the server is one that we can use.
-fn vet(hello: Result<HashMap<String, Value>, Fault>, settings: &Settings) -> Result<Role, Fault> {
-    let unsupported =
-        |problem: String| Fault::refusal(Error::new(ErrorKind::RedisUnsupported, problem));
-    let too_old = |version: &str| {
-        unsupported(format!("the server is too old ({version}): Redis 7.0 or any Valkey is needed"))
-    };
-    let hello = match hello {
-        Err(fault)
-            if fault.is_refusal()
-                && fault.error.to_string().contains("HELLO")
-                && fault.error.kind() != ErrorKind::RedisDenied =>
-        {
-            return Err(too_old("it does not know HELLO"));
-        }
-        hello => hello?,
-    };
-    let field = |name| {
-        hello
-            .get(name)
-            .and_then(|value| redis::from_redis_value_ref::<String>(value).ok())
-            .unwrap_or_default()
-    };
-    let version = field("version");
-    if version
-        .split('.')
-        .next()
-        .and_then(|major| major.parse::<u32>().ok())
-        .is_none_or(|major| major < 7)
-    {
-        return Err(too_old(&format!("version {}", version.escape_debug())));
-    }
-    match field("mode").as_str() {
-        "cluster" if !settings.topology.is_cluster() => {
-            Err(unsupported("the server is part of a cluster: use `Redis::cluster`".into()))
-        }
-        "sentinel" => Err(unsupported("the server is a sentinel: use `Redis::sentinel`".into())),
-        _ => Ok(if field("role") == "master" { Role::Primary } else { Role::Replica }),
-    }
 }

@@ -14,6 +14,7 @@ use redis::cmd;
 
 use super::dial::{Connection, Dialer, Endpoint, within};
 use super::fault::{Fault, unavailable};
+use super::hello::{Mode, vet};
 use super::net::Net;
 use crate::error::ErrorKind;
 
@@ -86,12 +87,15 @@ impl Sentinels {
 
     /// Sentinels often have no password where the servers have one, and then refuse any.
     async fn dial(&self, endpoint: &Endpoint) -> Result<Connection, Fault> {
-        match self.dialer.dial(endpoint, None).await {
-            Err(fault) if fault.error.kind() == ErrorKind::RedisDenied => {
-                let open = Dialer { credentials: None, ..self.dialer.clone() }
-                    .dial(endpoint, None)
-                    .await?;
-                open.ask::<()>(&cmd("PING")).await.map(|()| open).map_err(|_| fault)
+        let dial = async |dialer: &Dialer| {
+            let connection = dialer.dial(endpoint, None).await?;
+            vet(&connection, Mode::Sentinel).await.map(|_| connection)
+        };
+        let denied = |fault: &Fault| fault.error.kind() == ErrorKind::RedisDenied;
+        match dial(&self.dialer).await {
+            Err(first) if denied(&first) && self.dialer.credentials.is_some() => {
+                let anonymous = dial(&Dialer { credentials: None, ..self.dialer.clone() }).await;
+                anonymous.map_err(|second| if denied(&second) { first } else { second })
             }
             dialled => dialled,
         }
