@@ -10,11 +10,15 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::job::{Job, Purpose};
+#[cfg(feature = "redis")]
+use super::shared::SharedFill;
 use super::{AnyKey, AnyValue, Core};
 use crate::clock::{Time, deadline_after};
 use crate::entry::Source;
 use crate::error::Error;
 use crate::l1::{Admission, Ticket};
+#[cfg(feature = "redis")]
+use crate::l2::L2;
 use crate::observe::Counter;
 use crate::origin::{Load, Loader};
 
@@ -60,56 +64,71 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 (span, deadline_after(self.policy.load_timeout))
             }
         };
-        tokio::spawn(self.clone().fill(jobs, means, deadline).instrument(span));
-    }
-
-    async fn fill(self: Arc<Self>, jobs: Vec<Job<K, V>>, means: Means<K, V>, deadline: Instant) {
         #[cfg(feature = "redis")]
-        let jobs = match &self.l2 {
-            Some(l2) => Box::pin(self.consult_redis(l2, jobs, &means.shared(), deadline)).await,
-            None => jobs,
-        };
-        self.load(jobs, means, deadline).await;
+        if let Some(l2) = &self.l2 {
+            return self.launch_shared(l2, self.shared_fill(l2, jobs, means, deadline, span));
+        }
+        let core = self.clone();
+        tokio::spawn(async move { core.load(jobs, means, deadline).await }.instrument(span));
     }
 
-    /// Ends the jobs that Redis can answer, and returns those that are to be loaded.
+    /// Fills of one key each go to Redis together. A batch is a party by itself.
     #[cfg(feature = "redis")]
-    async fn consult_redis(
-        self: &Arc<Self>,
-        l2: &crate::l2::L2<K, V>,
-        jobs: Vec<Job<K, V>>,
-        loader: &Option<Loader<K, V>>,
-        deadline: Instant,
-    ) -> Vec<Job<K, V>> {
-        let mut pending = self.address_jobs(l2, jobs);
-        let mut pauses = super::shared::poll_pauses();
-        let mut to_load = Vec::new();
-        loop {
-            let round = self.claim_round(l2, pending, deadline).await;
-            to_load.extend(round.to_load);
-            pending = round.pending;
-            if pending.is_empty() {
-                return to_load;
-            }
+    fn launch_shared(self: &Arc<Self>, l2: &L2<K, V>, fill: SharedFill<K, V>) {
+        let runtime = tokio::runtime::Handle::current();
+        let [one] = &fill.pending[..] else {
+            runtime.spawn(self.clone().fill_together(vec![fill]));
+            return;
+        };
+        if let Some(party) = self.work.lobby.enter((runtime.id(), l2.shard(&one.address)), fill) {
+            let core = self.clone();
+            runtime.spawn(async move { core.fill_together(party.leave().await).await });
+        }
+    }
+
+    /// Most fills end with their first exchange. Each of the others goes on by itself.
+    #[cfg(feature = "redis")]
+    async fn fill_together(self: Arc<Self>, mut fills: Vec<SharedFill<K, V>>) {
+        let Some(l2) = &self.l2 else { return };
+        self.claim_round(l2, &mut fills).await;
+        let rest =
+            fills.into_iter().filter(|fill| !(fill.pending.is_empty() && fill.to_load.is_empty()));
+        for fill in rest {
+            let span = fill.span.clone();
+            tokio::spawn(self.clone().wait_and_load(fill).instrument(span));
+        }
+    }
+
+    #[cfg(feature = "redis")]
+    async fn wait_and_load(self: Arc<Self>, mut fill: SharedFill<K, V>) {
+        let (deadline, mut pauses) = (fill.deadline, super::shared::poll_pauses());
+        while let Some(l2) = self.l2.as_ref().filter(|_| !fill.pending.is_empty()) {
             // What was won is loaded before any wait, so that two batches which each hold part of
             // the other's leases cannot deadlock.
-            if let Some(loader) = loader.as_ref().filter(|_| !to_load.is_empty()) {
-                let (core, jobs, means) =
-                    (self.clone(), std::mem::take(&mut to_load), Means::Shared(loader.clone()));
+            if let (Means::Shared(loader), false) = (&fill.means, fill.to_load.is_empty()) {
+                let (core, jobs, means) = (
+                    self.clone(),
+                    std::mem::take(&mut fill.to_load),
+                    Means::Shared(loader.clone()),
+                );
                 tokio::spawn(
                     async move { core.load(jobs, means, deadline).await }.in_current_span(),
                 );
             }
+            let rivals = std::mem::take(&mut fill.rivals);
             let until = deadline_after(pauses.next().unwrap_or_default()).min(deadline);
-            if !round.rivals.is_empty() && l2.space.wait_for(&round.rivals, until).await.is_err() {
-                to_load.extend(pending.into_iter().map(|pending| pending.without_redis()));
-                return to_load;
-            }
-            if Instant::now() >= deadline {
-                pending.into_iter().for_each(|pending| self.fail(pending.job, Error::timeout()));
-                return to_load;
+            // A job with no rival can go again at once.
+            if rivals.len() == fill.pending.len()
+                && Box::pin(l2.space.wait_for(&rivals, until)).await.is_err()
+            {
+                fill.give_up_on_redis();
+            } else if Instant::now() >= deadline {
+                fill.pending.drain(..).for_each(|pending| self.fail(pending.job, Error::timeout()));
+            } else {
+                Box::pin(self.claim_round(l2, std::slice::from_mut(&mut fill))).await;
             }
         }
+        self.load(fill.to_load, fill.means, deadline).await;
     }
 
     async fn load(&self, jobs: Vec<Job<K, V>>, means: Means<K, V>, deadline: Instant) {
@@ -195,16 +214,6 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         };
         for Loaded { job, ticket, admission } in loaded {
             self.succeed(job, &ticket, admission, Source::Origin);
-        }
-    }
-}
-
-#[cfg(feature = "redis")]
-impl<K, V> Means<K, V> {
-    fn shared(&self) -> Option<Loader<K, V>> {
-        match self {
-            Self::Once(_) => None,
-            Self::Shared(loader) => Some(loader.clone()),
         }
     }
 }

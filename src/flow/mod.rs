@@ -3,6 +3,8 @@
 mod batch;
 mod fill;
 mod job;
+#[cfg(feature = "redis")]
+mod lobby;
 mod miss;
 mod plan;
 mod read;
@@ -67,6 +69,8 @@ pub(crate) struct Core<K, V> {
 pub(crate) struct Work<K, V> {
     flights: Flights<Key<K>, Outcome<V>, Demand>,
     warm: Arc<WarmKeys<K>>,
+    #[cfg(feature = "redis")]
+    lobby: lobby::Lobby,
     upkeep: Daemon<()>,
     closed: AtomicBool,
 }
@@ -76,6 +80,8 @@ impl<K: AnyKey, V: AnyValue> Work<K, V> {
         Self {
             flights: Flights::new(),
             warm: Arc::new(WarmKeys::new()),
+            #[cfg(feature = "redis")]
+            lobby: lobby::Lobby::default(),
             upkeep: Daemon::new(),
             closed: AtomicBool::new(false),
         }

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::Instant;
+use tracing::Span;
 
 use super::fill::Loaded;
 use super::job::Job;
 use super::plan::Staleness;
-use super::{Answer, AnyKey, AnyValue, Core, Mode};
+use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
 use crate::clock::Time;
 use crate::entry::{Cached, Freshness, Key, Record, Source, Want};
 use crate::flight::Delay;
 use crate::l1::{Standing, Ticket};
-use crate::l2::{self, Address, Ask, Commit, Fate, Intent, L2, Reach, Rival, Verdict};
+use crate::l2::{self, Address, Ask, Commit, Fate, Intent, L2, Opening, Reach, Rival, Verdict};
 use crate::observe::Counter;
 
 /// An entry that changes under a fill this often in a row is given up on, and loaded into L1 only.
@@ -22,16 +23,20 @@ const MAX_RESTARTS: u8 = 8;
 /// A job that Redis has not settled yet.
 pub(super) struct Pending<K: AnyKey, V> {
     pub(super) job: Job<K, V>,
-    address: Address,
+    pub(super) address: Address,
     waited: bool,
     restarts: u8,
 }
 
-pub(super) struct Round<K: AnyKey, V> {
-    pub(super) to_load: Vec<Job<K, V>>,
+/// A fill on its way through Redis.
+pub(super) struct SharedFill<K: AnyKey, V> {
     pub(super) pending: Vec<Pending<K, V>>,
-    /// Empty if some pending job can go again at once.
+    /// The leases that pending jobs found held.
     pub(super) rivals: Vec<Rival>,
+    pub(super) to_load: Vec<Job<K, V>>,
+    pub(super) means: Means<K, V>,
+    pub(super) deadline: Instant,
+    pub(super) span: Span,
 }
 
 /// When a waiter reads again with no notice, since a holder that has died tells no one.
@@ -44,55 +49,67 @@ pub(super) fn poll_pauses() -> impl Iterator<Item = Duration> {
         .build()
 }
 
+impl<K: AnyKey, V> SharedFill<K, V> {
+    pub(super) fn give_up_on_redis(&mut self) {
+        self.to_load.extend(self.pending.drain(..).map(Pending::without_redis));
+    }
+}
+
 impl<K: AnyKey, V> Pending<K, V> {
     /// Callers who have a stale value take it now. The load goes on for the others.
-    pub(super) fn without_redis(mut self) -> Job<K, V> {
+    fn without_redis(mut self) -> Job<K, V> {
         self.job.pilot.announce(Delay::Setback);
         self.job
     }
 }
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
-    pub(super) fn address_jobs(&self, l2: &L2<K, V>, jobs: Vec<Job<K, V>>) -> Vec<Pending<K, V>> {
-        let address = |job: Job<K, V>| match l2.address(&job.key().value) {
-            Ok(address) => Some(Pending { job, address, waited: false, restarts: 0 }),
-            Err(error) => {
-                self.fail(job, error);
-                None
-            }
-        };
-        jobs.into_iter().filter_map(address).collect()
-    }
-
-    pub(super) async fn claim_round(
+    pub(super) fn shared_fill(
         &self,
         l2: &L2<K, V>,
-        pending: Vec<Pending<K, V>>,
+        jobs: Vec<Job<K, V>>,
+        means: Means<K, V>,
         deadline: Instant,
-    ) -> Round<K, V> {
-        let mut round = Round { to_load: Vec::new(), pending: Vec::new(), rivals: Vec::new() };
+        span: Span,
+    ) -> SharedFill<K, V> {
+        let mut pending = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            match l2.address(&job.key().value) {
+                Ok(address) => pending.push(Pending { job, address, waited: false, restarts: 0 }),
+                Err(error) => self.fail(job, error),
+            }
+        }
+        SharedFill { pending, rivals: Vec::new(), to_load: Vec::new(), means, deadline, span }
+    }
+
+    /// Asks Redis about every pending job of these fills, and ends those that it can answer.
+    pub(super) async fn claim_round(&self, l2: &L2<K, V>, fills: &mut [SharedFill<K, V>]) {
         // Before the tickets, since what it learns may void all earlier ones.
         if l2.space.prepare().await.is_err() {
-            round.to_load.extend(pending.into_iter().map(Pending::without_redis));
-            return round;
+            return fills.iter_mut().for_each(SharedFill::give_up_on_redis);
         }
-        let begin = |pending: Pending<K, V>| {
-            self.begin(pending.job).map(|(job, ticket)| (Pending { job, ..pending }, ticket))
-        };
-        let begun: Vec<_> = pending.into_iter().filter_map(begin).collect();
+        let is_batch = fills.iter().any(|fill| fill.pending.len() > 1);
+        let deadline = fills.iter().map(|fill| fill.deadline).max();
+        let mut begun = Vec::with_capacity(fills.iter().map(|fill| fill.pending.len()).sum());
+        for (index, fill) in fills.iter_mut().enumerate() {
+            begun.extend(fill.pending.drain(..).filter_map(|pending| {
+                let (job, ticket) = self.begin(pending.job)?;
+                Some((index, Pending { job, ..pending }, ticket))
+            }));
+        }
         let asks: Vec<_> = begun
             .iter()
-            .map(|(pending, _)| self.ask(pending.job.key(), &pending.address, pending.job.want))
+            .map(|(_, pending, _)| self.ask(pending.job.key(), &pending.address, pending.job.want))
             .collect();
-        let until = Time::now() + deadline.saturating_duration_since(Instant::now());
-        let answers = l2.claim(&asks, Intent::Lease { until }).await;
-        for ((pending, ticket), answer) in begun.into_iter().zip(answers) {
-            self.apply(pending, &ticket, answer, &mut round);
+        let until = Time::now()
+            + deadline.map_or(Duration::ZERO, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
+        let opening = if is_batch { Opening::Lease } else { l2.likely_opening() };
+        let answers = l2.claim(&asks, Intent::Lease { until, opening }).await;
+        for ((index, pending, ticket), answer) in begun.into_iter().zip(answers) {
+            self.apply(pending, &ticket, answer, &mut fills[index]);
         }
-        if round.rivals.len() < round.pending.len() {
-            round.rivals.clear();
-        }
-        round
     }
 
     fn ask<'a>(&self, key: &Key<K>, address: &'a Address, want: Want) -> Ask<'a> {
@@ -111,7 +128,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         mut pending: Pending<K, V>,
         ticket: &Ticket,
         answer: l2::Answer<V>,
-        round: &mut Round<K, V>,
+        fill: &mut SharedFill<K, V>,
     ) {
         if answer.stale.is_some_and(|stale| self.copy(pending.job.key(), ticket, stale)) {
             pending.job.pilot.announce(Delay::Progress);
@@ -120,7 +137,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             self.observer.count(Counter::L2Misses);
         }
         // Keys can be personal data, so they are logged at no higher level.
-        tracing::debug!(key = %pending.address, verdict = answer.verdict.name(), "asked Redis");
+        tracing::debug!(parent: &fill.span, key = %pending.address, verdict = answer.verdict.name(), "asked Redis");
         match answer.verdict {
             Verdict::Found(record) => {
                 self.observer.count(Counter::L2Hits);
@@ -131,18 +148,18 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             }
             Verdict::Won(lease) => {
                 pending.job.lease = Some(lease);
-                round.to_load.push(pending.job);
+                fill.to_load.push(pending.job);
             }
             Verdict::Held(rival) => {
                 self.observer.counters.add(Counter::LeaseWaits, (!pending.waited).into());
-                round.rivals.push(rival);
-                round.pending.push(Pending { waited: true, restarts: 0, ..pending });
+                fill.rivals.push(rival);
+                fill.pending.push(Pending { waited: true, restarts: 0, ..pending });
             }
             Verdict::Again if pending.restarts < MAX_RESTARTS => {
-                round.pending.push(Pending { restarts: pending.restarts + 1, ..pending })
+                fill.pending.push(Pending { restarts: pending.restarts + 1, ..pending })
             }
-            Verdict::Again | Verdict::Bypass => round.to_load.push(pending.job),
-            Verdict::Failed => round.to_load.push(pending.without_redis()),
+            Verdict::Again | Verdict::Bypass => fill.to_load.push(pending.job),
+            Verdict::Failed => fill.to_load.push(pending.without_redis()),
         }
     }
 

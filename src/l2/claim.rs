@@ -3,19 +3,26 @@
 //! The common cases take one exchange. An entry of another generation, one whose tags need
 //! checking, and one that must be taken over each add an exchange, shared by the whole batch.
 
+use std::sync::atomic::Ordering;
+
 use bytes::Bytes;
 use redis::Value;
 
 use super::envelope::{self, Body, Envelope, Token, Unreadable};
 use super::keys::Address;
 use super::lease::{Lease, MAX_LEASE};
-use super::link::{Command, Fault, Offset, Reply};
+use super::link::{Command, Fault, Offset};
 use super::register::{Records, View};
+use super::space::Space;
 use super::waiting::Rival;
 use super::{L2, scripts};
 use crate::clock::Time;
 use crate::entry::{Record, Want};
 use crate::observe::Counter;
+
+/// Each hit in Redis adds one, and each miss takes off the cost: it rises above nine hits in ten.
+const MAX_CONFIDENCE: u8 = 128;
+const MISS_COST: u8 = 9;
 
 pub(crate) struct Ask<'a> {
     pub(crate) address: &'a Address,
@@ -30,7 +37,17 @@ pub(crate) enum Intent {
     /// A lease that is won is renewed until then at the latest.
     Lease {
         until: Time,
+        opening: Opening,
     },
+}
+
+/// The first command for a key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Opening {
+    /// Read-or-lease, which settles a miss in one exchange.
+    Lease,
+    /// A plain read, which is cheaper for a hit and costs a miss one more exchange.
+    Read,
 }
 
 pub(crate) struct Answer<V> {
@@ -119,7 +136,30 @@ impl<K, V: 'static> L2<K, V> {
             }
             _ => Answer { verdict: Verdict::Again, stale: None },
         };
-        probes.into_iter().map(answer).collect()
+        let answers: Vec<_> = probes.into_iter().map(answer).collect();
+        self.learn_from(&answers);
+        answers
+    }
+
+    /// A plain read, once most keys have lately been found in Redis.
+    pub(crate) fn likely_opening(&self) -> Opening {
+        if self.confidence.load(Ordering::Relaxed) > MAX_CONFIDENCE / 2 {
+            Opening::Read
+        } else {
+            Opening::Lease
+        }
+    }
+
+    /// Threads may overwrite each other here, which only blurs an estimate.
+    fn learn_from(&self, answers: &[Answer<V>]) {
+        let before = self.confidence.load(Ordering::Relaxed);
+        let after = answers.iter().fold(before, |confidence, answer| match answer.verdict {
+            Verdict::Found(_) => (confidence + 1).min(MAX_CONFIDENCE),
+            _ => confidence.saturating_sub(MISS_COST),
+        });
+        if after != before {
+            self.confidence.store(after, Ordering::Relaxed);
+        }
     }
 
     fn probe<'a>(&self, ask: &'a Ask<'a>, covered: bool, intent: Intent) -> Probe<'a, V> {
@@ -128,7 +168,9 @@ impl<K, V: 'static> L2<K, V> {
         let step = match offset {
             Err(_) => Step::Done(Verdict::Failed),
             Ok(_) if covered => Step::Done(Verdict::Bypass),
-            Ok(_) if may_lease => Step::ReadOrLease,
+            Ok(_) if matches!(intent, Intent::Lease { opening: Opening::Lease, .. }) => {
+                Step::ReadOrLease
+            }
             Ok(_) => Step::Read,
         };
         Probe {
@@ -143,13 +185,21 @@ impl<K, V: 'static> L2<K, V> {
 
     /// Sends the next command of every probe that has one.
     async fn exchange(&self, probes: &mut [Probe<'_, V>], view: View, intent: Intent) {
-        let (mut senders, commands): (Vec<_>, Vec<_>) = probes
-            .iter_mut()
-            .filter_map(|probe| self.command(probe, view).map(|command| (probe, command)))
-            .unzip();
+        let is_read = |probe: &&Probe<'_, V>| matches!(probe.step, Step::Read);
+        let reads: Vec<_> = probes.iter().filter(is_read).map(|probe| probe.ask.address).collect();
+        let (mut senders, replies): (Vec<_>, _) = if reads.len() == probes.len() {
+            (probes.iter_mut().collect(), self.space.read_all(&reads).await)
+        } else {
+            let (senders, commands): (_, Vec<_>) = probes
+                .iter_mut()
+                .filter_map(|probe| self.command(probe, view).map(|command| (probe, command)))
+                .unzip();
+            (senders, self.space.values(&commands).await)
+        };
         let mut unanswered = Vec::new();
-        for (probe, reply) in senders.iter_mut().zip(self.space.run(&commands).await) {
-            if probe.may_lease && reply.as_ref().is_err_and(Fault::is_unanswered) {
+        for (probe, reply) in senders.iter_mut().zip(replies) {
+            if !matches!(probe.step, Step::Read) && reply.as_ref().is_err_and(Fault::is_unanswered)
+            {
                 unanswered.push((probe.token, probe.ask.address.clone()));
             }
             probe.step = self.next_step(probe, reply, view, intent);
@@ -189,17 +239,18 @@ impl<K, V: 'static> L2<K, V> {
     fn next_step(
         &self,
         probe: &mut Probe<'_, V>,
-        reply: Result<Reply, Fault>,
+        reply: Result<Value, Fault>,
         view: View,
         intent: Intent,
     ) -> Step<V> {
         let won = |until| {
             Step::Done(Verdict::Won(self.space.hold(probe.token, probe.ask.address, view, until)))
         };
-        match (&probe.step, reply.map(|reply| reply.value), intent) {
-            (Step::ReadOrLease, Ok(Value::Nil), Intent::Lease { until }) => won(until),
-            (Step::Take { .. }, Ok(Value::Int(1)), Intent::Lease { until }) => won(until),
+        match (&probe.step, reply, intent) {
+            (Step::ReadOrLease, Ok(Value::Nil), Intent::Lease { until, .. }) => won(until),
+            (Step::Take { .. }, Ok(Value::Int(1)), Intent::Lease { until, .. }) => won(until),
             (Step::Take { .. }, Ok(_), _) => Step::Done(Verdict::Again),
+            (Step::Read, Ok(Value::Nil), _) if probe.may_lease => Step::ReadOrLease,
             (Step::Read, Ok(Value::Nil), _) => Step::Done(Verdict::Bypass),
             (_, Ok(Value::BulkString(bytes)), _) => Step::Judge(bytes),
             (_, Err(fault), _) if fault.is_wrong_type() => Step::Judge(Vec::new()),
@@ -334,4 +385,29 @@ fn doubtful<'e, 'a>(envelope: &'e Envelope<'a>, view: View) -> Option<&'e [&'a s
     }
     let body = envelope.body.as_ref()?;
     (!body.tags.is_empty() && body.counter < view.counter).then_some(&body.tags)
+}
+
+impl Space {
+    async fn values(&self, commands: &[Command]) -> Vec<Result<Value, Fault>> {
+        self.run(commands).await.into_iter().map(|reply| reply.map(|reply| reply.value)).collect()
+    }
+
+    /// One `MGET` where the keys need not share a slot. It reads a foreign type as missing.
+    async fn read_all(&self, addresses: &[&Address]) -> Vec<Result<Value, Fault>> {
+        let ([first, rest @ ..], true) =
+            (addresses, addresses.len() > 1 && !self.link.is_cluster())
+        else {
+            let gets: Vec<_> =
+                addresses.iter().map(|address| Command::native("GET", &address.0)).collect();
+            return self.values(&gets).await;
+        };
+        let get =
+            rest.iter().fold(Command::native("MGET", &first.0), |get, address| get.arg(&address.0));
+        match self.run_one(get).await.map(|reply| reply.value) {
+            Ok(Value::Array(values)) if values.len() == addresses.len() => {
+                values.into_iter().map(Ok).collect()
+            }
+            reply => vec![Err(reply.err().unwrap_or_else(Fault::garbled)); addresses.len()],
+        }
+    }
 }

@@ -17,14 +17,16 @@ mod values;
 mod waiting;
 mod write;
 
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use self::backlog::Target;
-pub(crate) use self::claim::{Answer, Ask, Intent, Verdict};
+pub(crate) use self::claim::{Answer, Ask, Intent, Opening, Verdict};
 use self::envelope::Version;
 pub(crate) use self::keys::{Address, KeyFormat};
 pub(crate) use self::lease::{Commit, Fate, Lease, Reach};
+pub(crate) use self::link::Shard;
 pub use self::link::{Credentials, Redis, RedisBuilder};
 use self::space::SpaceOptions;
 pub(crate) use self::space::{Mirror, News, Space};
@@ -49,6 +51,8 @@ pub(crate) struct L2<K, V> {
     keys: KeyFormat<K>,
     values: ValueFormat<V>,
     max_key_size: usize,
+    /// How sure it is that the next key is in Redis.
+    confidence: AtomicU8,
 }
 
 type Connection<K, V> = (Redis, KeyFormat<K>, Box<dyn Codec<V>>);
@@ -134,7 +138,7 @@ impl<K: 'static, V: 'static> L2Options<K, V> {
                 mirror,
             );
             space.register.retain_for(lifetime);
-            L2 { space, keys, values, max_key_size }
+            L2 { space, keys, values, max_key_size, confidence: AtomicU8::new(0) }
         })))
     }
 }
@@ -148,6 +152,10 @@ impl std::fmt::Display for Address {
 impl<K, V: 'static> L2<K, V> {
     pub(crate) fn address(&self, key: &K) -> Result<Address, Error> {
         Ok(self.space.names.address(&self.keys.text(key, self.max_key_size)?))
+    }
+
+    pub(crate) fn shard(&self, address: &Address) -> Shard {
+        self.space.link.shard(&address.0)
     }
 
     /// The key that a notice names, if it is one of this cache's type.
