@@ -14,7 +14,8 @@ use super::origin::{Origin, Row};
 use super::record::{Answer, Read, ReadKind, Recorder, Write, WriteKind};
 use crate::support::ms;
 
-const CALLERS_PER_INSTANCE: usize = 8;
+/// Enough that those who wait for a dead holder's lease do not bring the rest to a halt.
+const CALLERS_PER_INSTANCE: usize = 48;
 /// Calls that a caller makes between two looks at its pace.
 const BURST: u32 = 4;
 /// A cancelled `set` can still be stored until its command deadline, so its row stays locked.
@@ -103,15 +104,15 @@ impl Caller {
         let key = self.key();
         let patience = (self.rng.u8(..12) == 0).then(|| ms(self.rng.u64(..4)));
         match self.rng.u32(..100_000) {
-            0..2 => self.write(WriteKind::Clear, key, None).await,
-            2..200 => self.write(WriteKind::Tag(tag(key)), key, patience).await,
-            200..1_200 => self.write(WriteKind::Set, key, patience).await,
-            1_200..3_500 => self.write(WriteKind::Invalidate, key, patience).await,
-            3_500..7_000 => {
+            0 => self.write(WriteKind::Clear, key, None).await,
+            1..150 => self.write(WriteKind::Tag(tag(key)), key, patience).await,
+            150..750 => self.write(WriteKind::Set, key, patience).await,
+            750..2_200 => self.write(WriteKind::Invalidate, key, patience).await,
+            2_200..5_000 => {
                 let keys = (0..self.rng.u8(2..8)).map(|_| self.key()).collect();
                 cancel_after(patience, self.read_batch(keys)).await;
             }
-            7_000..15_000 => _ = cancel_after(patience, self.read(key, ReadKind::Peek)).await,
+            5_000..15_000 => _ = cancel_after(patience, self.read(key, ReadKind::Peek)).await,
             15_000..20_000 => _ = cancel_after(patience, self.read(key, ReadKind::Strict)).await,
             _ => _ = cancel_after(patience, self.read(key, ReadKind::Normal)).await,
         }
