@@ -56,10 +56,8 @@ impl Fault {
             || detail.contains("ACL failure");
         let kind = if denied { ErrorKind::RedisDenied } else { ErrorKind::RedisUnavailable };
         let class = if code == "WRONGTYPE" { Class::WrongType } else { Class::Refused };
-        Self {
-            class,
-            error: Error::new(kind, format!("Redis refused: {code} {}", detail.escape_debug())),
-        }
+        let message = format!("Redis refused: {code} {detail}").replace(char::is_control, " ");
+        Self { class, error: Error::new(kind, message) }
     }
 
     pub(in crate::l2) fn was_sent(&self) -> bool {

@@ -4,11 +4,11 @@
 //! is answered, every notice published before it was sent has been applied, and listeners may
 //! trust their entries for [`LIVENESS`] from the moment of sending.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use redis::{PushInfo, PushKind, Value};
 
@@ -19,7 +19,7 @@ use super::net::Net;
 use super::node::{Node, Session};
 use super::{heartbeat, reconnect_pauses};
 use crate::clock::{Time, deadline_after};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 
 const LIVENESS: Duration = Duration::from_millis(1800);
 
@@ -35,6 +35,9 @@ pub(super) async fn keep_subscribed(net: &Net) {
             biased;
             fault = carrier_lost(net, &node, &session) => fault,
             Err(fault) = listen(net, &node) => fault,
+            // No one is told of a loss: the new subscription declares the gap, and the last
+            // `PING`'s deadline bounds it.
+            () = safer_carrier(net, &node) => continue,
         };
         drop(session);
         net.audience.lost(&fault.error);
@@ -50,22 +53,15 @@ pub(super) async fn keep_subscribed(net: &Net) {
 async fn choose_carrier(net: &Net) -> (Arc<Node>, Arc<Session>) {
     let mut changed = net.changed.subscribe();
     // Each primary that connects after the subscription causes a gap, so slow ones get a moment.
-    let grace = deadline_after(net.settings.command_timeout / 2);
+    let grace = LazyLock::new(|| deadline_after(net.settings.command_timeout / 2));
     loop {
         let mut primaries = net.primaries();
         let connecting = primaries.iter().any(|node| node.is_connecting());
-        if connecting && tokio::time::timeout_at(grace, changed.changed()).await.is_ok() {
+        if connecting && tokio::time::timeout_at(*grace, changed.changed()).await.is_ok() {
             continue;
         }
-        let anchors: Vec<_> = net
-            .audience
-            .listeners()
-            .iter()
-            .filter_map(|listener| net.owner(listener.anchor()).ok())
-            .collect();
         fastrand::shuffle(&mut primaries);
-        primaries
-            .sort_by_key(|node| anchors.iter().filter(|anchor| Arc::ptr_eq(anchor, node)).count());
+        primaries.sort_by_cached_key(|node| anchors_on(net, node));
         if let Some(carrier) =
             primaries.iter().find_map(|node| Some((node.clone(), node.session().ok()?)))
         {
@@ -75,6 +71,22 @@ async fn choose_carrier(net: &Net) -> (Arc<Node>, Arc<Session>) {
         if let Some(cause) = cause.or_else(|| net.trouble()).filter(|_| !connecting) {
             net.audience.lost(&cause);
         }
+        let _ = changed.changed().await;
+    }
+}
+
+fn anchors_on(net: &Net, node: &Arc<Node>) -> usize {
+    let is_here = |listener: &&Arc<dyn Listener>| {
+        net.owner(listener.anchor()).is_ok_and(|owner| Arc::ptr_eq(&owner, node))
+    };
+    net.audience.listeners().iter().filter(is_here).count()
+}
+
+/// Waits until the carrier holds an anchor, and a primary that holds none is up.
+async fn safer_carrier(net: &Net, carrier: &Arc<Node>) {
+    let mut changed = net.changed.subscribe();
+    let is_safe = |node: &Arc<Node>| anchors_on(net, node) == 0 && node.session().is_ok();
+    while anchors_on(net, carrier) == 0 || !net.primaries().iter().any(is_safe) {
         let _ = changed.changed().await;
     }
 }
@@ -124,11 +136,15 @@ async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(
     }
     let before = hearers.lock().clone();
     let mut client = connection.client.clone();
-    let mut denied = HashSet::default();
+    // An ACL may refuse a channel, and so does a full Redis 8. The other channels go on.
+    let mut refused = HashMap::default();
     for channel in wanted.keys().filter(|channel| !before.contains_key(*channel)) {
         match client.subscribe(&channel[..]).await.map_err(Fault::from) {
-            Err(fault) if fault.error.kind() == ErrorKind::RedisDenied => {
-                denied.insert(channel.clone());
+            Err(fault) if fault.is_refusal() => {
+                let error = fault.error;
+                let message =
+                    format!("cannot SUBSCRIBE to the channel {}: {error}", channel.escape_ascii());
+                refused.insert(channel.clone(), Error::new(error.kind(), message));
             }
             subscribed => subscribed?,
         }
@@ -136,7 +152,7 @@ async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(
     for channel in before.keys().filter(|channel| !wanted.contains_key(*channel)) {
         client.unsubscribe(&channel[..]).await?;
     }
-    let heard = wanted.iter().filter(|(channel, _)| !denied.contains(*channel));
+    let heard = wanted.iter().filter(|(channel, _)| !refused.contains_key(*channel));
     *hearers.lock() =
         heard.map(|(channel, listeners)| (channel.clone(), listeners.as_slice().into())).collect();
     connection.ask::<()>(&redis::cmd("PING")).await?;
@@ -147,12 +163,8 @@ async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(
                 .is_some_and(|known| known.iter().any(|other| Weak::ptr_eq(other, weak)))
         };
         for (weak, listener) in listeners.iter().filter_map(|weak| Some((weak, weak.upgrade()?))) {
-            if denied.contains(channel) {
-                let message = format!(
-                    "Redis's ACL forbids SUBSCRIBE to the channel {} (NOPERM)",
-                    channel.escape_ascii()
-                );
-                listener.lost(&Error::new(ErrorKind::RedisDenied, message));
+            if let Some(cause) = refused.get(channel) {
+                listener.lost(cause);
             } else if known(weak) {
                 listener.alive(until);
             } else {

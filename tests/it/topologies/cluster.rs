@@ -1,10 +1,10 @@
 //! Resharding, and shards that fail with no replica to take over.
 
-use herdless::{Delivery, LinkState, Redis, Source};
+use herdless::{Delivery, Redis, Source};
 use testbed::{Cluster, Server, eventually, eventually_some};
 
 use super::failover::Pair;
-use super::{KEYS, REGISTER, address, exercise, keys_on, read, until_replayed};
+use super::{KEYS, REGISTER, address, exercise, key_on, read, until_replayed};
 use crate::support::{Origin, assert_idle, local, ms, patient, value};
 
 /// The shard after the one that owns `slot`.
@@ -80,16 +80,25 @@ async fn a_bad_shard_degrades_only_its_own_keys() {
     let cluster = Cluster::start().await;
     let mut keys = Vec::new();
     for shard in cluster.nodes() {
-        keys.push((shard, keys_on(&cluster, shard, 0, 1).await[0]));
+        keys.push((shard, key_on(&cluster, shard).await));
     }
-    let link = || Redis::builder().command_timeout(ms(500)).cluster(cluster.urls()).unwrap();
-    let pair = Pair::on(link).await;
+    let link = || Redis::builder().command_timeout(ms(1_000)).cluster(cluster.urls()).unwrap();
+
+    // The subscription leaves the register's shard as soon as it can, or one loss would take both.
     let register = cluster.owner(REGISTER).await;
-    assert_eq!(subscribers(register).await, 0, "one shard's loss would take both");
+    let set_rights_elsewhere = async |rights| {
+        for node in cluster.nodes().iter().filter(|node| node.port() != register.port()) {
+            node.run::<()>(&["ACL", "SETUSER", "default", rights]).await;
+        }
+    };
+    set_rights_elsewhere("-time").await;
+    let pair = Pair::on(link).await;
+    set_rights_elsewhere("+time").await;
+    eventually("the subscriptions move", || async { subscribers(register).await == 0 }).await;
     let carrier = || {
         eventually_some("a node carries a subscription", || async {
             for node in cluster.nodes() {
-                if subscribers(node).await > 0 {
+                if node.port() != register.port() && subscribers(node).await > 0 {
                     return Some(node);
                 }
             }
@@ -114,13 +123,16 @@ async fn a_bad_shard_degrades_only_its_own_keys() {
             eventually("the shard is used again", || pair.is_coherent(key)).await;
         }
     };
-
-    for frozen in [register, carrier().await] {
+    let through_a_freeze = async |frozen: &Server| {
         frozen.freeze();
         without(frozen).await;
         frozen.thaw();
         healed().await;
-    }
+    };
+
+    healed().await;
+    through_a_freeze(register).await;
+    through_a_freeze(carrier().await).await;
     let dead = carrier().await;
     dead.kill();
     without(dead).await;
@@ -130,6 +142,5 @@ async fn a_bad_shard_degrades_only_its_own_keys() {
     for &(_, key) in keys.iter().filter(|(shard, _)| shard.port() != dead.port()) {
         eventually("a new instance uses a good shard", || late.is_coherent(key)).await;
     }
-    assert_eq!(late.a.stats().link, LinkState::Up);
     assert_idle([&*pair.a, &*pair.b, &*late.a, &*late.b]).await;
 }

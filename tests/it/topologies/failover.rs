@@ -8,7 +8,7 @@ use testbed::{Cluster, Deployment, Server, Topology, eventually, within};
 use tokio_util::sync::CancellationToken;
 
 use super::switchboard::Switchboard;
-use super::{REGISTER, address, connect, keys_on, read, until_fresh, until_link, until_replayed};
+use super::{REGISTER, address, connect, key_on, read, until_fresh, until_link, until_replayed};
 use crate::support::{Instance, Origin, assert_idle, local, ms, patient, shared, value};
 
 const RECOVERY: Duration = Duration::from_secs(3);
@@ -125,11 +125,20 @@ async fn cluster_failovers_fail_no_read() {
     pair.under_traffic(async {
         let primary = cluster.owner(address(7)).await;
         pair.assert_recovers("a manual failover", 7, cluster.failover(primary).await).await;
-        let others = cluster.nodes()[..3].iter().filter(|node| node.port() != primary.port());
-        for primary in others {
-            let key = keys_on(&cluster, primary, 100, 1).await[0];
-            pair.assert_recovers("a crash", key, cluster.crash(primary).await).await;
-        }
+        let mut others = cluster.nodes()[..3].iter().filter(|node| node.port() != primary.port());
+
+        let primary = others.next().unwrap();
+        let key = key_on(&cluster, primary).await;
+        pair.assert_recovers("a crash", key, cluster.crash(primary).await).await;
+
+        let primary = others.next().unwrap();
+        let (key, replica) = (key_on(&cluster, primary).await, cluster.replica_of(primary).await);
+        primary.freeze();
+        eventually("the replica takes over", || async {
+            cluster.owner(address(key)).await.port() == replica.port()
+        })
+        .await;
+        pair.assert_recovers("a freeze", key, replica).await;
     })
     .await;
 }

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use herdless::{Delivery, LinkState, Redis, Source};
+use herdless::{Cache, Delivery, LinkState, Redis, Source};
 use testbed::{Relay, Server, eventually};
 
 use super::{Log, address, read, until_fresh, until_link, until_replayed};
-use crate::support::{Origin, assert_idle, local, ms, shared, spawn_get, value};
+use crate::support::{Origin, assert_idle, local, ms, patient, shared, spawn_get, value};
 
 /// What an instance is doing when Redis freezes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -145,12 +145,16 @@ async fn foreign_data_under_our_key_is_a_counted_miss() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_full_server_serves_what_it_has_and_still_takes_invalidations() {
     let (server, origin) = (Server::start().await, Origin::default());
-    let builder = || shared(&server.url()).tags(|key, _| vec![format!("tag {key}")]);
-    let a = origin.serve(builder()).await;
+    let builder = |redis| local().redis(redis).tags(|key, _| vec![format!("tag {key}")]);
+    let [link_a, link_b] = [(); 2].map(|()| patient().open(server.url()).unwrap());
+    let a = origin.serve(builder(link_a)).await;
+    let b = origin.serve(builder(link_b.clone())).await;
     a.get_many(1..=4).await.unwrap();
     server.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]).await;
 
-    let b = origin.serve(builder()).await;
+    // A full Redis 8 refuses a new subscription, which must not cost the link its old ones.
+    let late = origin.attach(Cache::builder("late").redis(link_b));
+    assert!(late.ready().await.err().is_none_or(|error| error.to_string().contains("OOM")));
     for key in 1..=4 {
         assert_eq!(read(&b, key).await, (1, Source::L2));
         origin.write(key, 2);
@@ -171,5 +175,6 @@ async fn a_full_server_serves_what_it_has_and_still_takes_invalidations() {
     server.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]).await;
     assert_eq!(read(&a, 6).await, (1, Source::Origin));
     assert_eq!(read(&b, 6).await, (1, Source::L2));
-    assert_idle([&*a, &*b]).await;
+    until_link(&late, LinkState::Up).await;
+    assert_idle([&*a, &*b, &*late]).await;
 }

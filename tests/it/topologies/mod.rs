@@ -33,16 +33,13 @@ fn address(key: u64) -> String {
     format!("herdless:test:{key}")
 }
 
-/// The first `count` keys from `start` on that `shard` owns.
-async fn keys_on(cluster: &Cluster, shard: &Server, start: u64, count: usize) -> Vec<u64> {
-    let mut keys = Vec::new();
-    for key in start..start + 1_000 {
-        if keys.len() < count && cluster.owner(address(key)).await.port() == shard.port() {
-            keys.push(key);
+async fn key_on(cluster: &Cluster, shard: &Server) -> u64 {
+    for key in 100..200 {
+        if cluster.owner(address(key)).await.port() == shard.port() {
+            return key;
         }
     }
-    assert_eq!(keys.len(), count);
-    keys
+    panic!("the shard owns no key");
 }
 
 pub(crate) async fn until_link(cache: &Instance, state: LinkState) {
