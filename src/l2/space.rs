@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
+use tokio_util::task::TaskTracker;
 
 use super::backlog::Backlog;
 use super::envelope::Token;
@@ -43,6 +44,8 @@ pub(crate) struct Space {
     pub(super) names: Names,
     pub(super) register: Register,
     pub(super) backlog: Mutex<Backlog>,
+    /// Counts the writes that are neither confirmed nor queued yet.
+    pub(super) writing: TaskTracker,
     pub(super) leases: Leases,
     pub(super) waiters: Waiters,
     pub(super) phase: watch::Sender<Phase>,
@@ -106,6 +109,7 @@ impl Space {
             link,
             register: Register::default(),
             backlog: Mutex::new(Backlog::new(options.max_queued_writes)),
+            writing: TaskTracker::new(),
             leases: Leases::new(options.lease),
             waiters: Waiters::default(),
             phase: watch::Sender::new(Phase::Starting),

@@ -83,6 +83,9 @@ impl Space {
     /// Releases the leases and sends what is queued. Returns the writes that it could not send,
     /// and the number of leases that it could not release.
     pub(crate) async fn close(&self) -> (Vec<Target>, usize) {
+        // A write on its way would be cut off with the link, and be in no report.
+        self.writing.close();
+        let _ = tokio::time::timeout(self.link.connect_timeout(), self.writing.wait()).await;
         let (leases, mut unreleased) = (self.surrender_leases(), 0);
         if !self.is_closed() && self.queued_writes() + leases.len() > 0 {
             // Redis may be back already, with the link about to find out.

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
 use super::backlog::Target;
 use super::envelope::TagCounter;
 use super::link::{Command, Fault};
@@ -26,11 +28,12 @@ pub(crate) struct Change {
 pub(crate) struct Outgoing<'a> {
     space: &'a Space,
     unconfirmed: VecDeque<Change>,
+    _writing: TaskTrackerToken,
 }
 
 impl Space {
     pub(crate) fn outgoing(&self, changes: Vec<Change>) -> Outgoing<'_> {
-        Outgoing { space: self, unconfirmed: changes.into() }
+        Outgoing { space: self, unconfirmed: changes.into(), _writing: self.writing.token() }
     }
 
     /// Sends what is queued. What fails stays queued.
