@@ -1,1 +1,0 @@
-//! nothing_left

@@ -1,0 +1,120 @@
+//! `Singleflight`: one test for each way in which a call can end.
+
+use std::future::{Ready, pending};
+
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::{FutureExt, poll};
+use herdless::{Error, ErrorKind, Singleflight};
+use tokio::sync::oneshot;
+
+use super::rig::promptly;
+
+type Flights = Singleflight<String, u64>;
+type Call<'a> = BoxFuture<'a, Result<u64, Error>>;
+
+fn unwanted() -> Ready<u64> {
+    panic!("a caller who joins must not start work")
+}
+
+async fn started(mut call: Call<'_>) -> Call<'_> {
+    assert!(poll!(&mut call).is_pending());
+    call
+}
+
+/// Starts work that returns what it is sent, and panics if the sender is dropped.
+async fn lead(flights: &Flights) -> (oneshot::Sender<u64>, Call<'_>) {
+    let (sender, gate) = oneshot::channel();
+    (sender, started(flights.run("key".into(), || gate.map(Result::unwrap)).boxed()).await)
+}
+
+async fn join(flights: &Flights) -> Call<'_> {
+    started(flights.run("key".into(), unwanted).boxed()).await
+}
+
+#[tokio::test]
+async fn a_result_is_shared_and_not_kept() {
+    let flights = Flights::new();
+    let clone = flights.clone();
+    let ((gate, first), second) = (lead(&flights).await, join(&clone).await);
+    assert_eq!(flights.run("other".into(), || async { 3 }).await.unwrap(), 3);
+    assert_eq!(flights.len(), 1);
+    gate.send(1).unwrap();
+    assert_eq!((first.await.unwrap(), second.await.unwrap()), (1, 1));
+    assert!(flights.is_empty());
+    assert_eq!(flights.run("key".into(), || async { 2 }).await.unwrap(), 2);
+}
+
+#[tokio::test]
+async fn a_panic_in_the_work_is_an_error_for_every_caller() {
+    let flights = Flights::new();
+    let (gate, first) = lead(&flights).await;
+    let mut calls = join_all((0..1_000).map(|_| join(&flights))).await;
+    calls.push(first);
+    drop(gate);
+    for result in promptly(join_all(calls)).await {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::Panicked);
+    }
+    assert!(flights.is_empty());
+}
+
+#[tokio::test]
+async fn a_panic_in_the_closure_is_an_error() {
+    let flights = Flights::new();
+    assert_eq!(flights.run("key".into(), unwanted).await.unwrap_err().kind(), ErrorKind::Panicked);
+    assert!(flights.is_empty());
+}
+
+#[tokio::test]
+async fn work_outlives_its_cancelled_callers() {
+    let flights = Flights::new();
+    let (gate, first) = lead(&flights).await;
+    drop((first, join(&flights).await));
+    tokio::task::yield_now().await;
+    let late = join(&flights).await;
+    gate.send(1).unwrap();
+    assert_eq!(late.await.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn forgotten_work_answers_its_own_callers_and_leaves_its_successor_alone() {
+    let flights = Flights::new();
+    let (old_gate, old) = lead(&flights).await;
+    flights.forget("key");
+    let (new_gate, new) = lead(&flights).await;
+    old_gate.send(1).unwrap();
+    assert_eq!(old.await.unwrap(), 1);
+    let joined = join(&flights).await;
+    new_gate.send(2).unwrap();
+    assert_eq!((new.await.unwrap(), joined.await.unwrap()), (2, 2));
+}
+
+#[tokio::test]
+async fn work_that_asks_for_its_own_key_gets_an_error() {
+    let flights = Flights::new();
+    let inner = flights.clone();
+    let work = || async move {
+        let own = inner.run("key".into(), unwanted).await;
+        assert_eq!(own.unwrap_err().kind(), ErrorKind::Cycle);
+        inner.run("other".into(), || async { 3 }).await.unwrap()
+    };
+    assert_eq!(promptly(flights.run("key".into(), work)).await.unwrap(), 3);
+}
+
+#[test]
+fn a_runtime_that_stops_is_an_error_for_callers_elsewhere() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let (flights, doomed, other) = (Flights::new(), runtime(), runtime());
+    drop(doomed.block_on(started(flights.run("key".into(), pending).boxed())));
+    let call = other.block_on(join(&flights));
+    drop(doomed);
+    assert_eq!(other.block_on(call).unwrap_err().kind(), ErrorKind::Runtime);
+    assert!(flights.is_empty());
+}
+
+#[test]
+fn no_runtime_is_an_error() {
+    let flights = Flights::new();
+    let result = flights.run("key".into(), unwanted).now_or_never().unwrap();
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::Runtime);
+    assert!(flights.is_empty());
+}
