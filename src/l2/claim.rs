@@ -378,13 +378,14 @@ impl<K, V: 'static> L2<K, V> {
     }
 }
 
-/// The tags to look up, if the register must be asked about this entry.
+/// The tags to look up, if the register must be asked about this entry. A tagged one always is,
+/// since the notice of its invalidation may be late or lost.
 fn doubtful<'e, 'a>(envelope: &'e Envelope<'a>, view: View) -> Option<&'e [&'a str]> {
     if envelope.generation != view.generation {
         return Some(&[]);
     }
     let body = envelope.body.as_ref()?;
-    (!body.tags.is_empty() && body.counter < view.counter).then_some(&body.tags)
+    (!body.tags.is_empty()).then_some(&body.tags)
 }
 
 impl Space {
