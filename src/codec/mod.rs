@@ -6,10 +6,17 @@
 //! | `Json` | `json` | yes | values that people or other languages read |
 //! | `Bincode` | `bincode` | no: needs a schema version | the smallest encoding |
 //! | [`Raw`] | | | bytes that are already encoded |
+//!
+//! The three serde codecs read up to 256 levels of nesting, where each struct, collection, enum and
+//! `Some` is a level, and refuse a length that the payload is too short to hold. What they cannot
+//! read is a counted miss.
 
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Serialize};
+mod bounded;
 
+use serde::Serialize;
+use serde::de::{DeserializeOwned, DeserializeSeed};
+
+use self::bounded::Budget;
 use crate::error::BoxError;
 
 /// Turns values into bytes and back. Give one to [`redis_with_codec`](crate::Builder::redis_with_codec).
@@ -63,7 +70,7 @@ pub trait Codec<V>: Send + Sync + 'static {
 }
 
 /// The default codec: MessagePack with named fields, which survives added, removed and reordered
-/// fields. It nests up to 128 deep. Like JSON, it reads `Some(None)` back as `None`.
+/// fields. Like JSON, it reads `Some(None)` back as `None`.
 ///
 /// ```
 /// # use herdless::{Cache, Redis, codec::MessagePack};
@@ -73,16 +80,6 @@ pub trait Codec<V>: Send + Sync + 'static {
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MessagePack;
-
-impl MessagePack {
-    const MAX_DEPTH: usize = 128;
-
-    fn read<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, BoxError> {
-        let mut reader = rmp_serde::Deserializer::from_read_ref(bytes).with_human_readable();
-        reader.set_max_depth(Self::MAX_DEPTH + 1);
-        Ok(T::deserialize(&mut reader)?)
-    }
-}
 
 impl<V: Serialize + DeserializeOwned> Codec<V> for MessagePack {
     fn id(&self) -> u16 {
@@ -98,15 +95,13 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for MessagePack {
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
-        // rmp-serde does not count enums towards its depth limit, but does when it skips them.
-        if bytes.len() > 2 * Self::MAX_DEPTH {
-            Self::read::<IgnoredAny>(bytes)?;
-        }
-        Self::read(bytes)
+        let mut reader = rmp_serde::Deserializer::from_read_ref(bytes).with_human_readable();
+        Ok(Budget::of(bytes).seed().deserialize(&mut reader)?)
     }
 }
 
-/// JSON, which nests up to 128 deep.
+/// JSON. Arrays and objects nest up to 127 deep. It writes NaN, the infinities and `Some(None)` as
+/// `null`, which an `Option` reads back as `None`.
 ///
 /// ```
 /// # use herdless::{Cache, Redis, codec::Json};
@@ -129,7 +124,10 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
-        Ok(serde_json::from_slice(bytes)?)
+        let mut reader = serde_json::Deserializer::from_slice(bytes);
+        let value = Budget::of(bytes).seed().deserialize(&mut reader)?;
+        reader.end()?;
+        Ok(value)
     }
 }
 
@@ -148,17 +146,6 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
 pub struct Bincode;
 
 #[cfg(feature = "bincode")]
-impl Bincode {
-    fn read<V: DeserializeOwned, const LIMIT: usize>(bytes: &[u8]) -> Result<V, BoxError> {
-        let config = bincode::config::standard().with_limit::<LIMIT>();
-        match bincode::serde::decode_from_slice(bytes, config)? {
-            (value, read) if read == bytes.len() => Ok(value),
-            _ => Err("bytes are left over after the value".into()),
-        }
-    }
-}
-
-#[cfg(feature = "bincode")]
 impl<V: Serialize + DeserializeOwned> Codec<V> for Bincode {
     fn id(&self) -> u16 {
         3
@@ -170,12 +157,10 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Bincode {
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
-        // bincode allocates what a length prefix claims, up to a limit that must be a constant.
-        // One byte decodes to at most sixteen.
-        match bytes.len() {
-            ..0x1000 => Self::read::<V, 0x1_0000>(bytes),
-            0x1000..0x10_0000 => Self::read::<V, 0x100_0000>(bytes),
-            _ => Self::read::<V, 0x1000_0000>(bytes),
+        let (budget, config) = (Budget::of(bytes), bincode::config::standard());
+        match bincode::serde::seed_decode_from_slice(budget.seed(), bytes, config)? {
+            (value, read) if read == bytes.len() => Ok(value),
+            _ => Err("bytes are left over after the value".into()),
         }
     }
 
