@@ -15,6 +15,8 @@ const FORMAT: u8 = 1;
 const IDENTITY_LEN: usize = 28;
 const HEADER_LEN: usize = 37;
 const FIXED_BODY_LEN: usize = 55;
+/// A tag takes more room in memory than on the wire, and is an argument of one Redis command.
+pub(super) const MAX_TAGS: usize = 65_535;
 
 /// A random number that names one lease or one stored value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +29,13 @@ pub(super) struct Generation(pub(super) u64);
 /// Rises with every `invalidate_tag`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct TagCounter(pub(super) u64);
+
+/// The register as known before a load began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct View {
+    pub(super) generation: Generation,
+    pub(super) counter: TagCounter,
+}
 
 /// Who can read a payload. Where two differ, the greater keeps the entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,7 +123,7 @@ impl<'a> Envelope<'a> {
 
 impl<'a> Body<'a> {
     /// The bytes taken by the tags and the payload.
-    pub(super) fn variable_len(&self) -> usize {
+    fn variable_len(&self) -> usize {
         self.tags.iter().map(|tag| 4 + tag.len()).sum::<usize>() + self.payload.len()
     }
 
@@ -143,12 +152,13 @@ impl<'a> Body<'a> {
         let times @ [loaded_at, refresh_at, fresh_until, stale_until] =
             [time()?, time()?, time()?, time()?];
         let deadlines = Deadlines { loaded_at, refresh_at, fresh_until, stale_until };
-        let tag_count = rest.try_get_u32().ok()?;
+        let tag_count = rest.try_get_u32().ok().filter(|count| *count as usize <= MAX_TAGS)?;
         let tags = (0..tag_count)
             .map(|_| str::from_utf8(chunk(&mut rest)?).ok())
             .collect::<Option<_>>()?;
         let payload = chunk(&mut rest)?;
-        (rest.is_empty() && times.is_sorted()).then_some(Self {
+        let fits_kind = kind != Kind::Absent || (tag_count == 0 && payload.is_empty());
+        (rest.is_empty() && times.is_sorted() && fits_kind).then_some(Self {
             fill,
             kind,
             version,
@@ -163,4 +173,111 @@ impl<'a> Body<'a> {
 fn chunk<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     let len = rest.try_get_u32().ok()? as usize;
     rest.split_off(..len)
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    pub(in crate::l2) fn seeded() -> ProptestConfig {
+        ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..<_>::default() }
+    }
+
+    fn token(number: u64) -> Token {
+        Token(NonZeroU64::new(number).unwrap_or(NonZeroU64::MAX))
+    }
+
+    fn deadlines(times: [i64; 4]) -> Deadlines<RedisTime> {
+        let [loaded_at, refresh_at, fresh_until, stale_until] = times.map(RedisTime);
+        Deadlines { loaded_at, refresh_at, fresh_until, stale_until }
+    }
+
+    fn sample() -> Envelope<'static> {
+        let body = Body {
+            fill: token(1),
+            kind: Kind::Lz4,
+            version: Version { schema: 5, codec: 6 },
+            counter: TagCounter(7),
+            deadlines: deadlines([-8, 9, 10, 11]),
+            tags: vec!["é", ""],
+            payload: b"xyz",
+        };
+        Envelope {
+            generation: Generation(4),
+            lease: Some((token(2), RedisTime(3))),
+            body: Some(body),
+        }
+    }
+
+    #[test]
+    fn format_1_has_these_bytes() {
+        let golden: &[u8] = b"\xffhl\x01\
+            \0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\0\x04\
+            \0\0\0\x05\0\x06\x02\0\0\0\0\0\0\0\x07\
+            \xff\xff\xff\xff\xff\xff\xff\xf8\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x0a\0\0\0\0\0\0\0\x0b\
+            \0\0\0\x02\0\0\0\x02\xc3\xa9\0\0\0\0\0\0\0\x03xyz";
+        assert_eq!(sample().encode(), golden);
+        assert_eq!(Envelope::parse(golden), Ok(sample()));
+    }
+
+    #[test]
+    fn there_is_a_most_to_the_tags() {
+        for (count, readable) in [(MAX_TAGS, true), (MAX_TAGS + 1, false)] {
+            let body = sample().body.map(|body| Body { tags: vec![""; count], ..body });
+            assert_eq!(Envelope::parse(&Envelope { body, ..sample() }.encode()).is_ok(), readable);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn an_envelope_reads_back_whole_or_not_at_all(
+            (generation, lease, fill) in any::<(u64, Option<(u64, i64)>, Option<u64>)>(),
+            (schema, codec, counter, mut times) in any::<(u32, u16, u64, [i64; 4])>(),
+            kind in prop::sample::select(&[Kind::Absent, Kind::Plain, Kind::Lz4][..]),
+            tags in prop::collection::vec("(?s).{0,8}", 0..4),
+            payload in any::<Vec<u8>>(),
+        ) {
+            times.sort_unstable();
+            let (tags, payload) = if kind == Kind::Absent { <_>::default() } else { (tags, payload) };
+            let envelope = Envelope {
+                generation: Generation(generation),
+                lease: lease.map(|(number, deadline)| (token(number), RedisTime(deadline))),
+                body: fill.map(|fill| Body {
+                    fill: token(fill),
+                    kind,
+                    version: Version { schema, codec },
+                    counter: TagCounter(counter),
+                    deadlines: deadlines(times),
+                    tags: tags.iter().map(String::as_str).collect(),
+                    payload: &payload,
+                }),
+            };
+            let bytes = envelope.encode();
+            prop_assert_eq!(Envelope::parse(&bytes), Ok(envelope));
+            for len in 0..bytes.len() {
+                prop_assert_eq!(Envelope::parse(&bytes[..len]), Err(Unreadable::Malformed));
+            }
+            let longer = [&bytes[..], &[0]].concat();
+            prop_assert_eq!(Envelope::parse(&longer), Err(Unreadable::Malformed));
+        }
+
+        #[test]
+        fn a_damaged_envelope_is_refused_or_writes_back_the_same(
+            damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+        ) {
+            let mut bytes = sample().encode();
+            for (at, byte) in damage {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            if let Ok(envelope) = Envelope::parse(&bytes) {
+                let again = envelope.encode();
+                prop_assert_eq!(Envelope::parse(&again), Ok(envelope));
+            }
+        }
+    }
 }

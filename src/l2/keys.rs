@@ -95,3 +95,69 @@ fn write<K: Serialize + DeserializeOwned + Eq>(key: &K) -> Result<String, &'stat
 fn read<K: DeserializeOwned>(text: &str) -> Option<K> {
     serde_json::from_str(text).or_else(|_| serde_json::from_value(text.into())).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Debug;
+
+    use proptest::prelude::*;
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::l2::envelope::tests::seeded;
+
+    /// Text that is likely to be mistaken for JSON, an escape or a separator.
+    const TRICKY: &str = r#"(null|true|%7B|register|[ "\\%{}\[\]:#,01a\né]){0,5}"#;
+
+    #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Id {
+        Number(u8),
+        Text(String),
+    }
+
+    /// Reading back the same shows that no other key has this address.
+    fn reads_back<K: Serialize + DeserializeOwned + Eq + Debug>(key: K) {
+        let (format, names) = (KeyFormat::new(), Names::new("p", "c", 0));
+        let address = names.address(&format.text(&key, usize::MAX).unwrap());
+        let plain = |byte: &u8| byte.is_ascii_graphic() && !b"{}".contains(byte);
+        assert!(address.0.iter().all(plain));
+        assert_eq!(format.parse(names.suffix(&address)), Some(key));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn text_reads_back(text in prop_oneof![TRICKY, "(?s).*"]) {
+            reads_back(text.clone());
+            reads_back(Some(text.clone()));
+            reads_back(Id::Text(text.clone()));
+            reads_back((text.clone(), text));
+        }
+
+        #[test]
+        fn other_keys_read_back(key: (i128, u64, Option<bool>, Vec<u8>), letter: char, id: u8) {
+            reads_back(key.0);
+            reads_back(key);
+            reads_back(letter);
+            reads_back(Id::Number(id));
+        }
+
+        #[test]
+        fn caches_share_no_name(one in TRICKY, other in TRICKY, key in TRICKY) {
+            prop_assume!(one != other);
+            let (one, other) = (Names::new("p", &one, 0), Names::new("p", &other, 0));
+            let address = one.address(&key).0;
+            prop_assert!(!address.starts_with(other.entry_prefix.as_bytes()));
+            prop_assert!(address != one.register && address != other.register);
+            prop_assert!(one.register != other.register && one.channel != other.channel);
+        }
+    }
+
+    #[test]
+    fn a_key_that_would_share_an_entry_is_refused() {
+        let error = KeyFormat::new().text(&Some(None::<u8>), 100).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidKey);
+    }
+}

@@ -51,3 +51,44 @@ impl<'a> Notice<'a> {
         .into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::l2::envelope::tests::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_notice_reads_back(sender in "[^ ]*", suffix: Vec<u8>, counter: u64, tag in "(?s).*") {
+            let tag = Topic::Tag(TagCounter(counter), &tag);
+            for topic in [Topic::Key(&suffix), Topic::Wake(&suffix), tag, Topic::Clear] {
+                let notice = Notice { sender: sender.as_bytes(), topic };
+                let message = notice.encode();
+                prop_assert_eq!(Notice::parse(&message), Some(notice));
+            }
+        }
+
+        #[test]
+        fn whatever_is_read_writes_back_the_same(
+            message in prop::string::bytes_regex("(key|wake|tag|clear|)( [0-9]{0,21}){0,3}(?s-u:.){0,4}").unwrap()
+        ) {
+            if let Some(notice) = Notice::parse(&message) {
+                let again = notice.encode();
+                prop_assert_eq!(Notice::parse(&again), Some(notice));
+            }
+        }
+    }
+
+    #[test]
+    fn a_notice_with_a_part_missing_or_extra_is_not_guessed_at() {
+        for message in
+            ["", "key", "key a", "tag a 1", "tag a -1 t", "clear", "clear a b", "KEY a 1"]
+        {
+            assert_eq!(Notice::parse(message.as_bytes()), None, "{message}");
+        }
+    }
+}

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::envelope::{Body, Envelope, Kind, Token, Version};
+use super::envelope::{Body, Envelope, Kind, MAX_TAGS, Token, Version, View};
 use super::link::Offset;
-use super::register::View;
 use crate::clock::Clock;
 use crate::codec::Codec;
 use crate::entry::{Deadlines, Item, Record, tags_of};
 use crate::error::{Error, ErrorKind, shielded};
+
+/// One byte of an LZ4 block stands for at most this many.
+const MAX_LZ4_RATIO: usize = 255;
 
 pub(super) struct ValueFormat<V> {
     pub(super) codec: Box<dyn Codec<V>>,
@@ -37,18 +39,21 @@ impl<V: 'static> ValueFormat<V> {
         }
         let tags = tags_of(&record.content).to_vec();
         let (kind, payload) = match &record.content {
-            Some(item) => self.encode(&item.value, tags.iter().map(String::len).sum())?,
+            Some(item) => self.encode(&item.value, &tags)?,
             None => (Kind::Absent, Vec::new()),
         };
         Ok(Some(Packed { kind, version: self.version, deadlines: record.deadlines, tags, payload }))
     }
 
-    fn encode(&self, value: &V, tag_bytes: usize) -> Result<(Kind, Vec<u8>), Error> {
+    fn encode(&self, value: &V, tags: &[String]) -> Result<(Kind, Vec<u8>), Error> {
         let invalid = |problem| Error::new(ErrorKind::InvalidValue, format!("the value {problem}"));
+        if tags.len() > MAX_TAGS {
+            return Err(invalid(format!("has {} tags, and the most is {MAX_TAGS}", tags.len())));
+        }
         let mut payload = Vec::with_capacity(256);
         shielded("the codec", || self.codec.encode(value, &mut payload))?
             .map_err(|cause| invalid(format!("cannot be encoded: {cause}")))?;
-        let size = payload.len() + tag_bytes;
+        let size = payload.len() + tags.iter().map(String::len).sum::<usize>();
         if size > self.max_size {
             return Err(invalid(format!(
                 "is {size} bytes long, and `max_value_size` is {}",
@@ -65,13 +70,15 @@ impl<V: 'static> ValueFormat<V> {
 
     /// `None` if the body cannot be read. The codec's error is dropped, since it may quote a value.
     pub(super) fn unpack(&self, body: &Body<'_>, deadlines: Deadlines) -> Option<Record<V>> {
+        let room = self.max_size.checked_sub(body.tags.iter().map(|tag| tag.len()).sum())?;
         let value = match body.kind {
             Kind::Absent => {
                 let deadlines = Deadlines { stale_until: deadlines.fresh_until, ..deadlines };
                 return Some(Record { content: None, deadlines });
             }
+            Kind::Plain if body.payload.len() > room => return None,
             Kind::Plain => self.decode(body.payload)?,
-            Kind::Lz4 => self.decode(&self.decompress(body.payload)?)?,
+            Kind::Lz4 => self.decode(&decompress(body.payload, room)?)?,
         };
         let tags = body.tags.iter().map(|tag| (*tag).to_owned()).collect();
         let item = Item { value, tags, loaded_at: deadlines.loaded_at, clock: Clock::default() };
@@ -79,16 +86,16 @@ impl<V: 'static> ValueFormat<V> {
     }
 
     fn decode(&self, payload: &[u8]) -> Option<V> {
-        let payload = Some(payload).filter(|payload| payload.len() <= self.max_size)?;
         shielded("the codec", || self.codec.decode(payload)).ok()?.ok()
     }
+}
 
-    fn decompress(&self, payload: &[u8]) -> Option<Vec<u8>> {
-        let (size, block) = lz4_flex::block::uncompressed_size(payload)
-            .ok()
-            .filter(|(size, _)| *size <= self.max_size)?;
-        lz4_flex::block::decompress(block, size).ok().filter(|plain| plain.len() == size)
+fn decompress(payload: &[u8], max_size: usize) -> Option<Vec<u8>> {
+    let (size, block) = lz4_flex::block::uncompressed_size(payload).ok()?;
+    if size > max_size.min(block.len().saturating_mul(MAX_LZ4_RATIO)) {
+        return None;
     }
+    lz4_flex::block::decompress(block, size).ok().filter(|plain| plain.len() == size)
 }
 
 impl Packed {
