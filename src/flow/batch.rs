@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
+use futures_util::stream::{self, FuturesUnordered};
 
 use super::job::Purpose;
 use super::miss::Boarding;
@@ -94,7 +95,6 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         keys: Vec<Key<K>>,
         loader: &Loader<K, V>,
     ) -> Vec<(Key<K>, Answer<V>)> {
-        let means = || Ok(Means::Shared(loader.clone()));
         let mut answers = Vec::with_capacity(keys.len());
         let (mut misses, mut reloads) = (Vec::<Miss<K>>::new(), Vec::new());
         for key in keys {
@@ -111,29 +111,49 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 },
             }
         }
-        self.launch(reloads, means(), Purpose::Background);
-        let call = self.call(Mode::Normal);
-        while !misses.is_empty() {
-            let (mut seats, mut jobs) =
-                (Vec::with_capacity(misses.len()), Vec::with_capacity(misses.len()));
+        self.launch(reloads, Ok(Means::Shared(loader.clone())), Purpose::Background);
+        self.fill_misses(misses, loader, &mut answers).await;
+        answers
+    }
+
+    async fn fill_misses(
+        self: &Arc<Self>,
+        mut misses: Vec<Miss<K>>,
+        loader: &Loader<K, V>,
+        answers: &mut Vec<(Key<K>, Answer<V>)>,
+    ) {
+        let call = &self.call(Mode::Normal);
+        let mut started = Vec::with_capacity(misses.len());
+        // Another caller's flight may not do, and then no slow key must delay the second try.
+        let mut joined = FuturesUnordered::new();
+        loop {
+            let mut jobs = Vec::with_capacity(misses.len());
             for (key, seen) in misses.drain(..) {
-                match self.board(&key, &call, seen) {
+                match self.board(&key, call, seen) {
                     Boarding::Answered(answer) => answers.push((key, answer)),
-                    Boarding::Seated(seat, job) => {
-                        seats.push((key, seen, seat));
-                        jobs.extend(job);
+                    Boarding::Seated(seat, Some(job)) => {
+                        started.push((key, seat));
+                        jobs.push(job);
+                    }
+                    Boarding::Seated(seat, None) => {
+                        joined.push(async move { (self.follow(&key, seat, call).await, key, seen) })
                     }
                 }
             }
-            self.launch(jobs, means(), Purpose::Caller(call.deadline));
-            // The flights run by themselves and the deadlines are fixed, so waiting in turn is no slower.
-            for (key, seen, seat) in seats {
-                match self.follow(&key, seat, &call).await {
+            self.launch(jobs, Ok(Means::Shared(loader.clone())), Purpose::Caller(call.deadline));
+            let most = joined.len().max(1);
+            let Some(ended) = joined.by_ref().ready_chunks(most).next().await else { break };
+            for (answer, key, seen) in ended {
+                match answer {
                     Some(answer) => answers.push((key, answer)),
                     None => misses.push((key, seen)),
                 }
             }
         }
-        answers
+        // These flights run by themselves and the deadlines are fixed, so waiting in turn is no slower.
+        for (key, seat) in started {
+            let answer = self.follow(&key, seat, call).await;
+            answers.push((key, answer.unwrap_or_else(|| Err(Error::interrupted()))));
+        }
     }
 }
