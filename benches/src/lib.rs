@@ -9,6 +9,7 @@ pub mod baselines;
 pub mod cli;
 pub mod herd;
 pub mod latency;
+pub mod micro;
 pub mod report;
 
 mod backend;

@@ -4,11 +4,13 @@
 //! commands, and go to the origin when Redis fails. The two that protect the origin also merge
 //! callers within a process, jitter their TTLs and remember absence.
 
+mod direct;
 mod logical_expiry;
 mod no_protection;
 mod polling_lock;
 mod tiers;
 
+pub(crate) use direct::Recipe;
 pub use logical_expiry::LOGICAL_EXPIRY;
 pub use no_protection::NO_PROTECTION;
 pub use polling_lock::POLLING_LOCK;

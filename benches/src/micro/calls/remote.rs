@@ -1,0 +1,150 @@
+//! Calls on one key that go to Redis.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use herdless::{Cache, LoadingCache};
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{AsyncConnectionConfig, AsyncTypedCommands, Client, IntoConnectionInfo};
+
+use super::{SMALL, VALUE_SIZES, capacity_for};
+use crate::baselines::Recipe;
+use crate::micro::lane::{Caller, Lane, caller, check, drive};
+use crate::micro::rival::{Entrant, Work};
+use crate::micro::subjects::{Herdless, link};
+use crate::micro::suite::{Suite, counted};
+use crate::micro::{Config, HERDLESS, Subject, TTL};
+use crate::{Item, Origin, OriginOptions, Setup};
+
+const PLAIN_GET: &str = "moka+GET";
+const LOCK: &str = "lock-recipe";
+const CROWD: u64 = 256;
+
+pub(super) async fn run(suite: &mut Suite) -> Result<()> {
+    for (size, name) in VALUE_SIZES {
+        // A crowd with large values would time the loopback interface.
+        for callers in [1, CROWD].into_iter().filter(|&it| it == 1 || size == SMALL) {
+            let row = |call| format!("redis/{call}/{name}/{}", counted(callers, "caller"));
+            l2_hits(suite, &row("l2-hit"), size, callers).await?;
+            cold_fills(suite, &row("cold-fill"), size, callers).await?;
+            writes(suite, [&row("set"), &row("invalidate")], size, callers).await?;
+        }
+    }
+    Ok(())
+}
+
+/// herdless and the recipe, in front of one origin that answers at once.
+struct Pair {
+    cache: LoadingCache<u64, Item>,
+    recipe: Arc<Recipe>,
+    origin: Arc<Origin>,
+}
+
+impl Pair {
+    async fn start(suite: &Suite, capacity: u64, value_size: usize) -> Result<Self> {
+        let options = OriginOptions { origin_latency: Duration::ZERO, pool_size: 1024, value_size };
+        let origin = Origin::new(options, u64::MAX);
+        let (redis_url, prefix) = (suite.backend.url(), suite.backend.new_prefix());
+        let source = origin.clone();
+        let cache = Cache::builder("items")
+            .ttl(TTL)
+            .max_capacity(capacity)
+            .redis(link(&redis_url, &prefix)?)
+            .build_with_loader(move |key| {
+                let source = source.clone();
+                async move { source.load(key).await }
+            })?;
+        cache.ready().await?;
+        let setup = Setup { redis_url, prefix, ttl: TTL, capacity, origin: origin.clone() };
+        Ok(Self { cache, recipe: Arc::new(Recipe::connect(setup).await?), origin })
+    }
+
+    /// Readers of key `n`, modulo `keys`.
+    fn readers(&self, keys: u64) -> [Caller; 2] {
+        let Self { cache, recipe, .. } = self;
+        [
+            caller!([cache] | n | check(cache.get(&(n % keys)).await?.map(|it| it.key), n % keys)?),
+            caller!([recipe] | n | check(recipe.get(n % keys).await?, n % keys)?),
+        ]
+    }
+
+    async fn end(self, suite: &Suite) -> Result<()> {
+        let _ = self.cache.shutdown().await;
+        suite.backend.reset().await
+    }
+}
+
+/// The keys are read in a circle, and memory holds a hundredth of them.
+async fn l2_hits(suite: &mut Suite, row: &str, size: usize, callers: u64) -> Result<()> {
+    if !suite.wants(row) {
+        return Ok(());
+    }
+    let keys = capacity_for(size);
+    let pair = Pair::start(suite, keys / 100, size).await?;
+    let [ours, theirs] = pair.readers(keys);
+    for reader in [&ours, &theirs] {
+        let fillers = keys / 100;
+        drive(reader, 0, fillers, 100).await?;
+    }
+    pair.origin.take_loads();
+    suite.race(row, callers, [Lane::new(HERDLESS, ours), Lane::new(PLAIN_GET, theirs)]).await?;
+    let loads = pair.origin.take_loads().len();
+    ensure!(loads == 0, "{row}: {loads} reads went to the origin; is the machine overloaded?");
+    match callers {
+        1 => suite.within(row, PLAIN_GET, 1.15),
+        _ => suite.faster(row, &[PLAIN_GET], 2.0),
+    }
+    pair.end(suite).await
+}
+
+async fn cold_fills(suite: &mut Suite, row: &str, size: usize, callers: u64) -> Result<()> {
+    if !suite.wants(row) {
+        return Ok(());
+    }
+    let pair = Pair::start(suite, capacity_for(size), size).await?;
+    let [ours, theirs] = pair.readers(u64::MAX);
+    suite.race(row, callers, [Lane::new(HERDLESS, ours), Lane::new(LOCK, theirs)]).await?;
+    suite.faster(row, &[LOCK], if callers == 1 { 2.0 } else { 1.5 });
+    pair.end(suite).await
+}
+
+/// Beside bare commands, which keep nothing in memory and tell no other instance.
+async fn writes(suite: &mut Suite, rows: [&str; 2], size: usize, callers: u64) -> Result<()> {
+    if !rows.iter().any(|row| suite.wants(row)) {
+        return Ok(());
+    }
+    let capacity = capacity_for(size);
+    let config = Config::new(capacity, size, Some(&suite.backend));
+    let source = config.source.clone();
+    let ours = Entrant::new(HERDLESS, Herdless::<u64>::start(config).await?, source.clone());
+    let (redis, prefix) = (connect(&suite.backend.url()).await?, suite.backend.new_prefix());
+    let set = |keys: u64| {
+        caller!(
+            [redis, prefix, source] | n | {
+                let bytes = rmp_serde::to_vec_named(&source.value(n % keys))?;
+                redis.clone().set_ex(format!("{prefix}:{}", n % keys), bytes, TTL.as_secs()).await?
+            }
+        )
+    };
+    let delete = caller!([redis, prefix] | n | redis.clone().del(format!("{prefix}:{n}")).await?);
+
+    let most = capacity / 2;
+    let sets = [ours.lane(Work::Set(most)), Lane::new("SET", set(most))];
+    suite.race(rows[0], callers, sets).await?;
+    let deletes = [
+        ours.lane(Work::Invalidate).after(ours.caller(Work::Set(u64::MAX)), most),
+        Lane::new("DEL", delete).after(set(u64::MAX), most),
+    ];
+    suite.race(rows[1], callers, deletes).await?;
+    ours.shutdown().await;
+    suite.backend.reset().await
+}
+
+async fn connect(url: &str) -> Result<MultiplexedConnection> {
+    let target = url.into_connection_info()?;
+    let client = Client::open(target.set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
+    let config = AsyncConnectionConfig::new().set_response_timeout(Some(testbed::PATIENCE));
+    Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
+}

@@ -1,0 +1,171 @@
+//! Reads that process memory answers.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::lane::drive;
+use super::rival::{Config, Entrant, Rival, Work};
+use super::subjects::Herdless;
+use super::suite::{Suite, Unit, counted, shut_down};
+use super::workload::{KeyType, Pattern, Trace};
+use super::{AMALGAM, HERDLESS, MOKA, QUICK_CACHE};
+use crate::cli::Shared;
+use crate::report::Bound;
+
+pub(super) const ENTRIES: u64 = 60_000;
+pub(super) const CAPACITY: u64 = 100_000;
+pub(super) const VALUE_SIZE: usize = 100;
+
+/// Runs the benchmark as the command line says.
+pub fn main(rivals: &[Rival]) -> Result<()> {
+    Suite::main("hit", rivals, Shared::runtime, async |suite| {
+        hits(suite).await?;
+        tagged(suite).await?;
+        hit_ratios(suite).await?;
+        sizes(suite).await
+    })
+}
+
+/// Times hits, and fails if they were anything else.
+async fn race(
+    suite: &mut Suite,
+    row: &str,
+    threads: u64,
+    entrants: &[Entrant],
+    trace: Arc<Trace>,
+) -> Result<()> {
+    let before: Vec<_> = entrants.iter().map(Entrant::misses).collect();
+    let lanes = entrants.iter().map(|entrant| entrant.lane(Work::Hit(trace.clone())));
+    suite.race(row, threads, lanes).await?;
+    for (entrant, before) in entrants.iter().zip(before) {
+        let misses = entrant.misses() - before;
+        ensure!(misses == 0, "{row}: {} missed {misses} times", entrant.name);
+    }
+    Ok(())
+}
+
+async fn hits(suite: &mut Suite) -> Result<()> {
+    for (keys, key_name) in KeyType::ALL {
+        let rows = Pattern::ALL.into_iter().flat_map(|(pattern, name)| {
+            let row = |threads| format!("hit/{key_name}/{name}/{}", counted(threads, "thread"));
+            [1, 2].map(|threads| (row(threads), pattern, threads))
+        });
+        let rows: Vec<_> = rows.filter(|(row, ..)| suite.wants(row)).collect();
+        if rows.is_empty() {
+            continue;
+        }
+        let config = || Config::new(CAPACITY, VALUE_SIZE, Some(&suite.backend));
+        let entrants = suite.start(keys, config).await?;
+        for entrant in &entrants {
+            entrant.fill(ENTRIES).await?;
+        }
+        for (row, pattern, threads) in rows {
+            race(suite, &row, threads, &entrants, pattern.trace(ENTRIES)).await?;
+            suite.faster(&row, &[MOKA, AMALGAM], if pattern == Pattern::Hot { 4.0 } else { 2.0 });
+            suite.within(&row, QUICK_CACHE, 1.5);
+        }
+        shut_down(entrants).await;
+    }
+    Ok(())
+}
+
+async fn tagged(suite: &mut Suite) -> Result<()> {
+    const TAGGED: &str = "herdless-tagged";
+    let rows = Pattern::ALL.map(|(pattern, name)| (format!("tagged/{name}"), pattern));
+    let rows: Vec<_> = rows.into_iter().filter(|(row, _)| suite.wants(row)).collect();
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let mut entrants = Vec::new();
+    for name in [HERDLESS, TAGGED] {
+        let config = Config::new(CAPACITY, VALUE_SIZE, Some(&suite.backend));
+        let mut builder = Herdless::<u64>::builder(&config)?;
+        if name == TAGGED {
+            let tags = |id| vec![format!("shop:{}", id % 1_000), format!("brand:{}", id % 37)];
+            builder = builder.tags(move |id, _| tags(*id));
+        }
+        let cache = Herdless::build(builder, config.source.clone()).await?;
+        let handle = cache.0.clone();
+        let entrant = Entrant::new(name, cache, config.source);
+        entrant.fill(ENTRIES).await?;
+        if name == TAGGED {
+            // A cache that has never seen an invalidation might skip the check.
+            handle.invalidate_tag("shop:closed").await?;
+            entrant.fill(ENTRIES).await?;
+        }
+        entrants.push(entrant);
+    }
+    for (row, pattern) in rows {
+        race(suite, &row, 1, &entrants, pattern.trace(ENTRIES)).await?;
+        suite.ratio(format!("{row}: cost / untagged"), [(&row, TAGGED), (&row, HERDLESS)], 1.5);
+    }
+    shut_down(entrants).await;
+    Ok(())
+}
+
+/// Without Redis, so that every miss is a load.
+async fn hit_ratios(suite: &mut Suite) -> Result<()> {
+    for capacity in [ENTRIES / 100, ENTRIES / 10] {
+        let row = format!("hit-ratio/zipf/{capacity}-of-{ENTRIES}");
+        if !suite.wants(&row) {
+            continue;
+        }
+        let trace = Pattern::Zipf.trace(ENTRIES);
+        let half = trace.ids.len() as u64 / 2;
+        for entrant in suite.start(KeyType::Integer, || Config::new(capacity, 0, None)).await? {
+            let replay = entrant.caller(Work::Replay(trace.clone()));
+            drive(&replay, 0, 1, half).await?;
+            let warm = entrant.source.loads();
+            drive(&replay, half, 1, half).await?;
+            let missed = (entrant.source.loads() - warm) as f64 / half as f64;
+            suite.record(&row, entrant.name, Unit::Percent, vec![100.0 * (1.0 - missed)]);
+            entrant.shutdown().await;
+        }
+        let both = suite.median(&row, MOKA).zip(suite.median(&row, HERDLESS));
+        let behind = both.map(|(moka, ours)| moka - ours);
+        suite.target(format!("{row}: points below moka's"), behind, Bound::AtMost(1.0));
+    }
+    Ok(())
+}
+
+/// The time to load an entry and to hit one, in process, as the cache grows.
+async fn sizes(suite: &mut Suite) -> Result<()> {
+    let sizes = suite.sizes();
+    let row = |entries, call| format!("size/{entries}/{call}");
+    for entries in sizes {
+        let (fill, hit) = (row(entries, "fill"), row(entries, "hit"));
+        let rounds = match (suite.wants(&fill), suite.wants(&hit)) {
+            // A large fill is long enough to be its own average.
+            (true, _) => suite.rounds().min((3 * sizes[1] / entries).max(1) as usize),
+            (false, true) => 1,
+            (false, false) => continue,
+        };
+        let mut entrants = Vec::new();
+        let mut samples = vec![Vec::new(); suite.rivals.len()];
+        for _ in 0..rounds {
+            shut_down(entrants).await;
+            let config = || Config::new(2 * entries, VALUE_SIZE, None);
+            entrants = suite.start(KeyType::Integer, config).await?;
+            for (entrant, samples) in entrants.iter().zip(&mut samples) {
+                let start = Instant::now();
+                drive(&entrant.caller(Work::Get), 0, 1, entries).await?;
+                samples.push(start.elapsed().as_nanos() as f64 / entries as f64);
+            }
+        }
+        for (entrant, samples) in entrants.iter().zip(samples) {
+            suite.record(&fill, entrant.name, Unit::Nanoseconds, samples);
+        }
+        if suite.wants(&hit) {
+            race(suite, &hit, 1, &entrants, Pattern::Uniform.trace(entries)).await?;
+        }
+        shut_down(entrants).await;
+    }
+    // Linear, with room for the processor's caches: anything quadratic would give 10.
+    for call in ["fill", "hit"] {
+        let (large, small) = (row(sizes[2], call), row(sizes[1], call));
+        suite.ratio(format!("{large} / {small}"), [(&large, HERDLESS), (&small, HERDLESS)], 2.0);
+    }
+    Ok(())
+}
