@@ -65,6 +65,10 @@ async fn check(topology: Topology) {
             // The cold start and the lulls are where one load is promised.
             sleep(if storm % 4 == 3 { 3 * RECOVERY } else { ms(700) }).await;
             weather.storm().await;
+            if storm % 10 == 9 {
+                let (operations, faults) = (workload.operations(), weather.faults());
+                println!("{topology:?}: {operations} operations and {faults} faults so far");
+            }
         }
         let operations = workload.stop().await;
         fleet.until_caught_up().await;

@@ -186,8 +186,7 @@ impl<'a> Verdict<'a> {
             return (write.span.end < start).then_some(Rule::OwnWrite);
         }
         let at = settled.at.filter(|at| *at < start)?;
-        // A tag or a `clear` leaves the entry in Redis, and its reader must have had the notice.
-        if seen.read_from_redis && matches!(write.kind, WriteKind::Set | WriteKind::Invalidate) {
+        if seen.read_from_redis {
             Some(Rule::FencedRedis)
         } else if !self.timeline.exceeds(at, start, NOTICE) {
             None

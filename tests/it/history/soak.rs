@@ -8,12 +8,12 @@ use tokio::time::sleep;
 use super::faults::Weather;
 use super::fleet::{Fleet, Shape};
 use super::record::Recorder;
-use super::workload::Workload;
+use super::workload::{Workload, read_everything};
 use super::{seeded, setting};
 use crate::support::ms;
 
 const SHAPE: Shape =
-    Shape { keys: 10_000, capacity: 1_000, negative_capacity: 100, slow_origin: false };
+    Shape { keys: 5_000, capacity: 500, negative_capacity: 50, slow_origin: false };
 /// Entries that can go in between moka's upkeep and the count: its two queues of writes.
 const IN_TRANSIT: u64 = 2 * 384;
 
@@ -37,6 +37,8 @@ async fn soak(seconds: u32) {
     let deployment = Topology::Standalone.start().await;
     let fleet = Fleet::start(&deployment, SHAPE, Recorder::discarding(), rng.fork()).await;
     let mut weather = Weather::new(&deployment, &fleet, &mut rng);
+    // Every L1 is full from the start, so that even a short run evicts.
+    read_everything(&fleet).await;
     let workload = Workload::start(&fleet, None, &mut rng);
     let (mut memory, mut most_entries) = (Vec::new(), 0);
     let storms = async {
