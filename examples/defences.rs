@@ -1,7 +1,11 @@
 //! Breakdown, penetration and avalanche, each with its defence and without it.
 //!
-//! It takes about a minute and needs `redis-server` on the PATH. The integration tests run the same
-//! scenarios and assert their counts.
+//! ```sh
+//! cargo run --release --features test-util --example defences [breakdown|penetration|avalanche]
+//! ```
+//!
+//! It needs `redis-server` on the PATH. The integration tests run the same scenarios and assert
+//! their counts.
 
 #[cfg(feature = "redis")]
 #[path = "defences"]
@@ -18,7 +22,7 @@ async fn main() -> Result<(), herdless::BoxError> {
     if !testbed::server_is_installed() {
         return Err("this example needs redis-server on the PATH".into());
     }
-    scenarios::report::print().await
+    scenarios::report::print(std::env::args().nth(1).as_deref()).await
 }
 
 #[cfg(not(feature = "redis"))]

@@ -1,6 +1,5 @@
 //! Many keys expire together, or Redis is lost.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -10,30 +9,29 @@ use herdless::{BoxError, Builder};
 use testbed::Server;
 use tokio::task::JoinSet;
 
-/// Loads the keys at once, and counts those that expire in each `step`, from the first to the last.
-/// Each of them is a load for its next reader. `pass` lets time go by.
-pub(crate) async fn mass_expiry<F: Future<Output = ()>>(
+/// Loads the keys in one instant of a manual clock, with the default TTL of 60 s. Counts those that
+/// expire in each of its last seven seconds, each of which is a load for its next reader.
+#[cfg(feature = "test-util")]
+pub(crate) async fn mass_expiry(
     builder: Builder<u64, u64>,
     keys: u64,
-    ttl: Duration,
-    step: Duration,
-    mut pass: impl FnMut(Duration) -> F,
-) -> Result<Vec<usize>, BoxError> {
-    let cache = builder.ttl(ttl).max_capacity(keys).build_with_batch_loader(|ids| async move {
-        Ok::<_, Infallible>(ids.into_iter().map(|id| (id, id)).collect::<HashMap<_, _>>())
+) -> Result<[usize; 7], BoxError> {
+    let clock = herdless::ManualClock::new();
+    let builder = builder.clock(clock.clone()).max_capacity(keys).load_timeout(Duration::MAX);
+    let cache = builder.build_with_batch_loader(|ids| async move {
+        Ok::<_, Infallible>(ids.into_iter().map(|id| (id, id)).collect())
     })?;
     cache.get_many(0..keys).await?;
-    pass(ttl.mul_f64(0.8)).await;
+    clock.advance(Duration::from_secs(53));
 
-    let (mut fresh, mut expired): (Vec<_>, _) = ((0..keys).collect(), Vec::new());
-    while !fresh.is_empty() {
-        pass(step).await;
-        let before = fresh.len();
+    let (mut fresh, mut expired): (Vec<_>, _) = ((0..keys).collect(), [0; 7]);
+    for expired in &mut expired {
+        clock.advance(Duration::from_secs(1));
         for id in std::mem::take(&mut fresh) {
-            fresh.extend(cache.get_cached(&id).await?.map(|_| id));
-        }
-        if fresh.len() < before || !expired.is_empty() {
-            expired.push(before - fresh.len());
+            match cache.get_cached(&id).await? {
+                Some(_) => fresh.push(id),
+                None => *expired += 1,
+            }
         }
     }
     Ok(expired)

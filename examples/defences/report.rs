@@ -7,11 +7,20 @@ use testbed::Server;
 
 use super::{avalanche, breakdown, penetration};
 
-pub(crate) async fn print() -> Result<(), BoxError> {
-    hot_key().await?;
-    unknown_keys().await?;
-    mass_expiry().await?;
-    redis_killed().await
+pub(crate) async fn print(only: Option<&str>) -> Result<(), BoxError> {
+    for name in only.map_or(vec!["breakdown", "penetration", "avalanche"], |name| vec![name]) {
+        match name {
+            "breakdown" => hot_key().await?,
+            "penetration" => unknown_keys().await?,
+            "avalanche" => {
+                mass_expiry().await?;
+                redis_killed().await?;
+            }
+            _ => return Err("the choices are breakdown, penetration and avalanche".into()),
+        }
+        println!();
+    }
+    Ok(())
 }
 
 async fn hot_key() -> Result<(), BoxError> {
@@ -31,7 +40,7 @@ async fn hot_key() -> Result<(), BoxError> {
 
 async fn unknown_keys() -> Result<(), BoxError> {
     const KEYS: u64 = 1_000_000;
-    println!("\nPenetration: {KEYS} real keys, and requests for random unknown ones.");
+    println!("Penetration: {KEYS} real keys, and requests for random unknown ones.");
     println!(
         "{:<24}{:>12}{:>12}{:>12}{:>12}{:>12}",
         "", "requests", "to Redis", "loads", "real denied", "real hits"
@@ -52,22 +61,22 @@ async fn unknown_keys() -> Result<(), BoxError> {
     Ok(())
 }
 
+#[cfg(feature = "test-util")]
 async fn mass_expiry() -> Result<(), BoxError> {
     const KEYS: u64 = 100_000;
-    let (ttl, step) = (Duration::from_secs(30), Duration::from_secs(1));
-    println!("\nAvalanche: {KEYS} keys are loaded at once, with a TTL of {ttl:?}.");
-    let run = |jitter| {
-        let mut tick = tokio::time::Instant::now();
-        let pass = move |time| {
-            tick += time;
-            tokio::time::sleep_until(tick)
-        };
+    println!("Avalanche: {KEYS} keys are loaded at once. How many expire in each second?");
+    let row = |cells: [usize; 7]| cells.map(|cell| format!("{cell:>8}")).concat();
+    println!("{:<24}{}", "second", row([54, 55, 56, 57, 58, 59, 60]));
+    for (name, jitter) in [("no jitter", 0.0), ("jitter 0.1", 0.1)] {
         let builder = Cache::builder("products").jitter(jitter);
-        tokio::spawn(avalanche::mass_expiry(builder, KEYS, ttl, step, pass))
-    };
-    for (name, run) in [("no jitter", run(0.0)), ("jitter 0.1", run(0.1))] {
-        println!("{name:<24}expired in each second: {:?}", run.await??);
+        println!("{name:<24}{}", row(avalanche::mass_expiry(builder, KEYS).await?));
     }
+    Ok(())
+}
+
+#[cfg(not(feature = "test-util"))]
+async fn mass_expiry() -> Result<(), BoxError> {
+    println!("Avalanche: mass expiry is left out, since it needs `--features test-util`.");
     Ok(())
 }
 

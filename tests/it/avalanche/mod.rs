@@ -5,7 +5,6 @@ mod limit;
 #[path = "../../../examples/defences/avalanche.rs"]
 mod scenario;
 
-use herdless::ManualClock;
 use testbed::Server;
 
 use crate::breakdown::{Rig, secs};
@@ -13,19 +12,11 @@ use crate::support::{Origin, assert_idle, local, shared};
 
 #[tokio::test]
 async fn keys_that_are_loaded_together_expire_over_the_jitter_window() {
-    let run = async |builder: herdless::Builder<u64, u64>, keys| {
-        let clock = ManualClock::new();
-        let pass = |time| {
-            clock.advance(time);
-            std::future::ready(())
-        };
-        let builder = builder.clock(clock.clone()).load_timeout(secs(600));
-        scenario::mass_expiry(builder, keys, secs(60), secs(2), pass).await.unwrap()
-    };
-    assert_eq!(run(local().jitter(0.0), 1_000).await, [1_000]);
-    let expired = run(local(), 100_000).await;
-    assert_eq!(expired.len(), 3, "{expired:?}");
-    assert!(expired.iter().all(|keys| (32_000..34_700).contains(keys)), "{expired:?}");
+    let without = scenario::mass_expiry(local().jitter(0.0), 1_000).await.unwrap();
+    assert_eq!(without, [0, 0, 0, 0, 0, 0, 1_000]);
+    let [early, window @ ..] = scenario::mass_expiry(local(), 100_000).await.unwrap();
+    assert_eq!((early, window.iter().sum()), (0, 100_000_usize));
+    assert!(window.iter().all(|keys| (15_700..17_700).contains(keys)), "{window:?}");
 }
 
 #[tokio::test]
