@@ -120,3 +120,20 @@ impl Packed {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_read_only_at_its_true_size_and_within_the_limit() {
+        let plain = vec![0; 100_000];
+        let mut payload = lz4_flex::block::compress_prepend_size(&plain);
+        assert_eq!(decompress(&payload, 99_999), None);
+        assert_eq!(decompress(&payload, 100_000), Some(plain));
+        for lie in [0, 99_999, 100_001, u32::MAX] {
+            payload[..4].copy_from_slice(&lie.to_le_bytes());
+            assert_eq!(decompress(&payload, usize::MAX), None);
+        }
+    }
+}

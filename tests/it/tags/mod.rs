@@ -1,11 +1,11 @@
-//! `invalidate_tag` and `clear`, and the register in Redis on which both rest.
+//! `invalidate_tag` and `clear`: they beat entries, loads in flight and outages.
+
+mod register;
 
 use herdless::{Builder, Cache, Delivery, ErrorKind, LinkState, Source};
-use testbed::{Relay, Server, eventually, within};
+use testbed::{Relay, Server, eventually};
 
 use crate::support::{Instance, Origin, assert_idle, local, ms, patient, shared, spawn_get, value};
-
-const REGISTER: &str = "herdless:test#register";
 
 /// Keys 10 to 19 are in `shop:1`, and so on. Odd keys are in `odd` too.
 fn tagged(builder: Builder<u64, u64>) -> Builder<u64, u64> {
@@ -201,23 +201,16 @@ async fn clear_beats_an_absence_that_is_stored_or_in_flight() {
 }
 
 #[tokio::test]
-async fn a_tag_invalidated_during_the_first_read_of_the_register_is_not_forgotten() {
+async fn an_instance_that_missed_the_notice_does_not_copy_a_dead_entry_from_redis() {
     let shop = Shop::open().await;
-    shop.b.get(&10).await.unwrap();
-    let relay = Relay::start(&shop.server).await;
-    relay.commands().replies().hold_from("generation");
-    let newcomer = shop.origin.attach(tagged(shared(&relay.url())));
-    let overtake = async {
-        relay.commands().replies().held().await;
-        shop.origin.write(10, 2);
+    shop.relay.drop_messages();
+    // A heartbeat between the two calls would hide the fault, so there are several rounds.
+    for key in 10..15 {
+        shop.b.get(&key).await.unwrap();
+        shop.origin.write(key, 2);
         Sweep::Tag.on(&shop.b).await;
-        // The relay has passed the notice on by the time that it has carried a later exchange.
-        shop.a.invalidate(&0).await.unwrap();
-        relay.commands().replies().release();
-    };
-    tokio::join!(newcomer.ready(), overtake).0.unwrap();
-    settles_on(&newcomer, 10, 2).await;
-    assert_idle([&*newcomer]).await;
+        assert_eq!(value(shop.a.get(&key).await), Some(2));
+    }
     shop.close().await;
 }
 
@@ -346,137 +339,6 @@ async fn any_text_is_a_tag() {
         }
     }
     assert_idle([&*a, &*b]).await;
-}
-
-#[tokio::test]
-async fn tag_records_expire_and_what_they_invalidated_stays_a_miss() {
-    let (server, origin) = (Server::start().await, Origin::default());
-    let writer = origin.serve(tagged(shared(&server.url()))).await;
-    writer.set(10, 5).await.unwrap();
-    // This instance's entries are short-lived, so it keeps records for no longer.
-    let brief = tagged(shared(&server.url())).ttl(ms(50)).stale_if_error(ms(0));
-    let brief = origin.serve(brief).await;
-    for shop in 0..200 {
-        brief.invalidate_tag(&format!("shop:{shop}")).await.unwrap();
-    }
-    let pruned = || async { server.run::<u64>(&["ZCARD", REGISTER]).await == 3 };
-    eventually("only the register's own members are left", pruned).await;
-    assert!(server.run::<i64>(&["PTTL", REGISTER]).await > 0);
-
-    let newcomer = origin.serve(tagged(shared(&server.url()))).await;
-    assert_eq!(value(newcomer.get(&10).await), Some(1));
-    assert_eq!(writer.get(&10).await.unwrap().unwrap().source(), Source::L2);
-    assert_idle([&*writer, &*brief, &*newcomer]).await;
-}
-
-#[tokio::test]
-async fn a_lost_or_damaged_register_brings_no_value_back() {
-    let damages: [&[&str]; 4] = [
-        &["DEL", REGISTER],
-        &["SET", REGISTER, "another program's"],
-        &["ZREM", REGISTER, "generation"],
-        &["ZREM", REGISTER, "counter", "#shop:1"],
-    ];
-    for damage in damages {
-        let shop = Shop::open().await;
-        shop.a.get(&10).await.unwrap();
-        shop.origin.write(10, 2);
-        Sweep::Tag.on(&shop.a).await;
-        shop.server.run::<()>(damage).await;
-        assert_eq!(value(shop.a.get(&10).await), Some(2));
-        assert_eq!(shop.newcomer_reads(10).await, Some(2));
-
-        shop.origin.write(10, 3);
-        Sweep::Tag.on(&shop.b).await;
-        assert_eq!(value(shop.b.get(&10).await), Some(3));
-        settles_on(&shop.a, 10, 3).await;
-        shop.close().await;
-    }
-}
-
-#[tokio::test]
-async fn a_register_restored_from_before_a_sweep_brings_no_value_back() {
-    for sweep in SWEEPS {
-        let shop = Shop::open().await;
-        shop.a.get(&10).await.unwrap();
-        shop.server.save_snapshot().await;
-        shop.origin.write(10, 2);
-        sweep.on(&shop.b).await;
-        settles_on(&shop.a, 10, 2).await;
-        // The writer is gone, so nobody replays its sweep.
-        shop.b.shutdown().await;
-        shop.relay.all().disconnect();
-        link_is(&shop.a, LinkState::Down).await;
-        shop.server.restart_from_snapshot().await;
-        shop.relay.all().restore();
-        link_is(&shop.a, LinkState::Up).await;
-
-        assert_eq!(value(shop.a.get(&10).await), Some(2), "{sweep:?}");
-        assert_eq!(shop.newcomer_reads(10).await, Some(2));
-        shop.close().await;
-    }
-}
-
-#[tokio::test]
-async fn a_notice_with_a_false_counter_makes_no_entry_immune() {
-    let shop = Shop::open().await;
-    shop.a.get(&20).await.unwrap();
-    shop.origin.write(20, 2);
-    shop.server.run::<()>(&["DEL", "herdless:test:20"]).await;
-    let notice = format!("tag stranger {} shop:2", u64::MAX);
-    shop.server.run::<()>(&["PUBLISH", "herdless:test#0", &notice]).await;
-    settles_on(&shop.a, 20, 2).await;
-
-    shop.a.get(&10).await.unwrap();
-    shop.origin.write(10, 2);
-    Sweep::Tag.on(&shop.a).await;
-    settles_on(&shop.a, 10, 2).await;
-    assert_eq!(shop.newcomer_reads(10).await, Some(2));
-    shop.close().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn an_emptied_redis_is_noticed_in_two_seconds_and_refilled_under_the_limit() {
-    for restart in [false, true] {
-        let (server, origin) = (Server::start().await, Origin::default());
-        let a = origin.serve(shared(&server.url()).max_concurrent_loads(4)).await;
-        a.set_many((0..100).map(|key| (key, 5))).await.unwrap();
-        match restart {
-            true => server.restart().await,
-            false => server.run(&["FLUSHALL"]).await,
-        }
-        let noticed = || async { a.get_cached(&0).await.unwrap().is_none_or(|row| row.is_stale()) };
-        within(ms(2_000), "the old value is no longer fresh", noticed).await;
-        let back = || async { a.get_cached(&0).await.unwrap().is_none() };
-        eventually("the old value is gone", back).await;
-        link_is(&a, LinkState::Up).await;
-
-        origin.hold_next(usize::MAX);
-        let callers: Vec<_> = (0..300).map(|n| spawn_get(&a, n % 100)).collect();
-        eventually("the rest are queued", || async { a.stats().queued_loads == 96 }).await;
-        origin.until_loads(4).await;
-        assert_eq!(origin.loads(), 4);
-        origin.release();
-        for caller in callers {
-            assert_eq!(value(caller.await.unwrap()), Some(1));
-        }
-        assert_eq!(origin.loads(), 100);
-        assert_idle([&*a]).await;
-    }
-}
-
-#[tokio::test]
-async fn a_full_redis_still_takes_a_sweep() {
-    for sweep in SWEEPS {
-        let shop = Shop::open().await;
-        shop.b.get(&10).await.unwrap();
-        shop.origin.write(10, 2);
-        shop.server.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]).await;
-        assert_eq!(sweep.on(&shop.a).await, Delivery::Confirmed);
-        assert_eq!(value(shop.a.get(&10).await), Some(2));
-        settles_on(&shop.b, 10, 2).await;
-        shop.close().await;
-    }
 }
 
 #[tokio::test]
