@@ -30,8 +30,19 @@ impl Admin {
         format!("user {USER} on >{PASSWORD} ~* &* +@all")
     }
 
-    /// Connects for each command, which makes restarts and changes of runtime a non-event.
+    /// Sentinel closes every client of a node whose role it changes, so a command may need another go.
     pub(crate) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        for _ in 0..2 {
+            match self.query_once(command).await {
+                Err(error) if error.is_connection_dropped() => {}
+                reply => return reply,
+            }
+        }
+        self.query_once(command).await
+    }
+
+    /// Connects for each command, which makes restarts and changes of runtime a non-event.
+    async fn query_once<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
         let login = RedisConnectionInfo::default()
             .set_username(USER)
             .set_password(PASSWORD)
