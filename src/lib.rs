@@ -89,6 +89,8 @@ mod manual {
     mod consistency {}
     #[doc = include_str!("../docs/design.md")]
     mod design {}
+    #[doc = include_str!("../docs/failures.md")]
+    mod failures {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
     #[doc = include_str!("../docs/operating.md")]
@@ -97,4 +99,10 @@ mod manual {
     mod options {}
     #[doc = include_str!("../docs/policies.md")]
     mod policies {}
+    #[doc = include_str!("../docs/redis.md")]
+    mod redis {}
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
+    #[doc = include_str!("../docs/wire-format.md")]
+    mod wire_format {}
 }
