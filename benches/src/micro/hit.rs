@@ -1,7 +1,6 @@
 //! Reads that process memory answers.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
@@ -149,9 +148,8 @@ async fn sizes(suite: &mut Suite) -> Result<()> {
             let config = || Config::new(2 * entries, VALUE_SIZE, None);
             entrants = suite.start(KeyType::Integer, config).await?;
             for (entrant, samples) in entrants.iter().zip(&mut samples) {
-                let start = Instant::now();
-                drive(&entrant.caller(Work::Get), 0, 1, entries).await?;
-                samples.push(start.elapsed().as_nanos() as f64 / entries as f64);
+                let took = drive(&entrant.caller(Work::Get), 0, 1, entries).await?;
+                samples.push(took.as_nanos() as f64 / entries as f64);
             }
         }
         for (entrant, samples) in entrants.iter().zip(samples) {

@@ -52,10 +52,26 @@ pub(super) fn check(answer: Option<u64>, id: u64) -> Result<()> {
 }
 
 /// Makes `calls` calls on each of `callers` tasks, numbered from `first`.
-pub(super) async fn drive(caller: &Caller, first: u64, callers: u64, calls: u64) -> Result<()> {
-    let turns = (first..first + callers).map(|first| Turn { first, step: callers, calls });
-    let tasks: JoinSet<_> = turns.map(caller).collect();
-    tasks.join_all().await.into_iter().collect()
+///
+/// The time runs from the first task's start to the last one's end. Waking a worker and being woken
+/// by it are left out: on a busy machine they would make one short call look like a whole round.
+pub(super) async fn drive(
+    caller: &Caller,
+    first: u64,
+    callers: u64,
+    calls: u64,
+) -> Result<Duration> {
+    let timed = |first| {
+        let turn = caller(Turn { first, step: callers, calls });
+        async move {
+            let start = Instant::now();
+            turn.await.map(|()| (start, Instant::now()))
+        }
+    };
+    let tasks: JoinSet<_> = (first..first + callers).map(timed).collect();
+    let spans = tasks.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
+    let whole = spans.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+    Ok(whole.map_or(Duration::ZERO, |(start, end)| end - start))
 }
 
 /// Has `waiters` new tasks ask at once for what `source` loads only when all have come.
@@ -115,9 +131,7 @@ impl Lane {
         if let Some(preparation) = &self.preparation {
             drive(preparation, self.next, callers, self.calls).await?;
         }
-        let start = Instant::now();
-        drive(&self.caller, self.next, callers, self.calls).await?;
-        let took = start.elapsed();
+        let took = drive(&self.caller, self.next, callers, self.calls).await?;
         self.next += callers * self.calls;
         Ok(took.as_nanos() as f64 / (callers * self.calls) as f64)
     }

@@ -136,7 +136,8 @@ impl Entrant {
 
     /// Loads the keys below `entries`, a multiple of 100.
     pub(super) async fn fill(&self, entries: u64) -> Result<()> {
-        drive(&self.caller(Work::Get), 0, 100, entries / 100).await.context(self.name)
+        drive(&self.caller(Work::Get), 0, 100, entries / 100).await.context(self.name)?;
+        Ok(())
     }
 
     /// A count that stands still while every read is a hit.

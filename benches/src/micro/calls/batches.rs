@@ -77,7 +77,8 @@ async fn reads(suite: &mut Suite, row: &str, redis: bool, tier: Tier, batch: u64
     let (batched, single) = (config(), config());
     let sources = [batched.source.clone(), single.source.clone()];
     let loads = || sources.iter().map(|source| source.loads()).sum::<u64>();
-    let (batched, single) = (with_batch_loader(&batched).await?, Herdless::<u64>::start(single).await?);
+    let (batched, single) =
+        (with_batch_loader(&batched).await?, Herdless::<u64>::start(single).await?);
 
     let together = caller!([batched] | n | get_many(&batched, page(n % pages, batch)).await?);
     let in_a_row = caller!(

@@ -1,7 +1,5 @@
 //! `invalidate_tag` and `clear`, over few entries and over many, in both tiers.
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use herdless::LoadingCache;
 
@@ -35,9 +33,8 @@ pub(super) async fn run(suite: &mut Suite) -> Result<()> {
         // Only the first call finds live entries, so it is shown by itself.
         for (name, cache) in &caches {
             ensure!(cache.get_cached(&witness).await?.is_some(), "{row}: nothing to invalidate");
-            let start = Instant::now();
-            drive(&call(cache), 0, 1, 1).await?;
-            let took = vec![start.elapsed().as_nanos() as f64];
+            let took = drive(&call(cache), 0, 1, 1).await?;
+            let took = vec![took.as_nanos() as f64];
             suite.record(&format!("{row}/first"), name, Unit::Nanoseconds, took);
             ensure!(cache.get_cached(&witness).await?.is_none(), "{row}: an entry survived");
         }
