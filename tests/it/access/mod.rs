@@ -61,7 +61,8 @@ async fn a_password_rotates_and_its_provider_may_fail_or_panic() {
     let secret = Arc::new(Mutex::new("first"));
     let vault = secret.clone();
     let options = patient().credentials_with(move || {
-        std::future::ready(match { *vault.lock().unwrap() } {
+        let state = *vault.lock().unwrap();
+        std::future::ready(match state {
             "sealed" => Err("the vault is sealed"),
             "broken" => std::panic::resume_unwind(Box::new(())),
             password => Ok(Credentials::new("shop", password)),

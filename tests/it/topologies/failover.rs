@@ -8,7 +8,7 @@ use testbed::{Cluster, Deployment, Server, Topology, eventually, within};
 use tokio_util::sync::CancellationToken;
 
 use super::switchboard::Switchboard;
-use super::{REGISTER, address, connect, key_on, read, until_fresh, until_link, until_replayed};
+use super::{address, connect, key_on, read, until_fresh, until_link, until_replayed};
 use crate::support::{Instance, Origin, assert_idle, local, ms, patient, shared, value};
 
 const RECOVERY: Duration = Duration::from_secs(3);
@@ -164,13 +164,13 @@ impl Deletes {
         Self { a, b }
     }
 
-    /// Nothing reads the keys until the replay, so only the replay can have removed them.
+    /// Nothing reads the key 7 until the replay, so only the replay can have removed it.
     async fn assert_sent_again_to(&self, primary: &Server) {
-        eventually("both invalidations reach the new primary", || async {
-            let tag: Option<f64> = primary.run(&["ZSCORE", REGISTER, "#tag 8"]).await;
-            tag.is_some() && primary.keys("herdless:test:*").await == [address(8)]
+        eventually("the delete reaches the new primary", || async {
+            primary.keys("herdless:test:*").await == [address(8)]
         })
         .await;
+        until_replayed(&self.a).await;
         for key in [7, 8] {
             assert_eq!(value(self.a.get(&key).await), Some(2));
             until_fresh(&self.b, key, 2).await;
