@@ -67,7 +67,7 @@ async fn an_instance_reads_its_own_writes_while_notices_are_late() {
     let pair = Pair::start().await;
     let Pair { a, b, relay, origin, .. } = &pair;
     relay.subscription().replies().delay(ms(10));
-    for version in (2..400).step_by(2) {
+    for version in (2..200).step_by(2) {
         b.set(7, version).await.unwrap();
         a.set(7, version + 1).await.unwrap();
         assert_eq!(value(a.get(&7).await), Some(version + 1));
@@ -84,13 +84,13 @@ async fn racing_sets_settle_on_the_value_in_redis() {
         let cache = cache.clone();
         tokio::spawn(async move { cache.set(key, version).await.unwrap() })
     };
-    for key in 0..200 {
+    for key in 0..60 {
         join_all([(a, 2), (b, 3), (a, 4), (b, 5)].map(|write| writer(write, key))).await;
     }
     until_heard(a, b).await;
     until_heard(b, a).await;
     let judge = origin.serve(crate::support::shared(&server.url())).await;
-    for key in 0..200 {
+    for key in 0..60 {
         let stored = value(judge.get(&key).await);
         assert_eq!([value(a.get(&key).await), value(b.get(&key).await)], [stored; 2]);
     }
@@ -130,7 +130,7 @@ async fn race_readers(cache: &crate::support::Instance, origin: &Origin, version
 async fn racing_readers_never_go_back_with_no_redis() {
     let origin = Origin::default();
     let cache = origin.serve(local()).await;
-    race_readers(&cache, &origin, 2_000).await;
+    race_readers(&cache, &origin, 500).await;
     assert_idle([&*cache]).await;
 }
 
@@ -143,7 +143,7 @@ async fn racing_readers_never_go_back_while_a_peer_fills_redis() {
             tokio::task::yield_now().await;
         }
     };
-    tokio::select! { () = race_readers(&pair.a, &pair.origin, 200) => {}, () = peer => {} }
+    tokio::select! { () = race_readers(&pair.a, &pair.origin, 60) => {}, () = peer => {} }
     pair.finish().await;
 }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use herdless::{Builder, Cache, Credentials, Error, ErrorKind, Redis, Retry, Source};
+use herdless::{Builder, Cache, Credentials, Delivery, Error, ErrorKind, Redis, Retry, Source};
 use serde::{Deserialize, Serialize, Serializer};
 use testbed::{Server, eventually};
 
@@ -124,13 +124,16 @@ async fn a_key_may_be_as_long_as_its_limit() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[tokio::test]
 async fn a_value_may_be_sixteen_mebibytes() {
     let server = Server::start().await;
-    let [a, b] = [(); 2].map(|()| texts(&server.url()).build().unwrap());
+    let link = || Redis::builder().command_timeout(FOREVER).open(server.url()).unwrap();
+    let build = |()| Cache::builder("test").redis(link()).build().unwrap();
+    let [a, b]: [Cache<String, Text>; 2] = [(); 2].map(build);
     // MessagePack adds five bytes to a long string.
     let largest = (16 << 20) - 5;
-    a.set("key".into(), Text("v".repeat(largest))).await.unwrap();
+    let delivery = a.set("key".into(), Text("v".repeat(largest))).await;
+    assert_eq!(delivery.unwrap(), Delivery::Confirmed);
     assert_eq!(b.get_cached("key").await.unwrap().unwrap().0.len(), largest);
     let too_large = a.set("key".into(), Text("v".repeat(largest + 1))).await;
     assert_error(too_large, ErrorKind::InvalidValue, "`max_value_size`");

@@ -1,11 +1,11 @@
 //! A handle belongs to no runtime.
 
 use futures_util::FutureExt;
-use herdless::{Delivery, ErrorKind, Source};
+use herdless::{Delivery, ErrorKind, Redis, Source};
 use testbed::{Server, eventually};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::one_load::rig::{FOREVER, promptly, until, until_heard, until_no_entries};
+use crate::one_load::rig::{FOREVER, promptly, until, until_heard, until_no_entries, until_up};
 use crate::support::{Origin, assert_idle, local, ms, shared, spawn_get, value};
 
 /// One that runs only inside `block_on`.
@@ -79,6 +79,26 @@ fn callers_on_concurrent_runtimes_share_one_load() {
 }
 
 #[test]
+fn the_link_moves_out_of_a_runtime_that_nobody_drives() {
+    let (server, origin) = (server(), Origin::default());
+    let link = Redis::builder().command_timeout(ms(1_000)).open(server.url()).unwrap();
+    let cache = origin.attach(local().redis(link));
+    let parked = on_demand();
+    parked.block_on(cache.get(&7)).unwrap();
+    on_demand().block_on(async {
+        let peer = origin.serve(shared(&server.url())).await;
+        origin.write(7, 2);
+        peer.invalidate(&7).await.unwrap();
+        eventually("it catches up", || async { value(cache.get(&7).await) == Some(2) }).await;
+        until_up(&cache).await;
+        until_heard(&peer, &cache).await;
+        peer.set(8, 3).await.unwrap();
+        assert_eq!(value(cache.get(&8).await), Some(3));
+        assert_idle([&*cache, &*peer]).await;
+    });
+}
+
+#[test]
 fn a_runtime_can_stop_during_loads_and_refreshes() {
     let (server, origin) = (server(), Origin::default());
     for runtime in [on_demand, threaded] {
@@ -128,16 +148,17 @@ fn a_caller_elsewhere_takes_over_from_a_runtime_that_stops() {
 #[test]
 fn the_leases_of_a_runtime_that_stops_are_released_by_the_next() {
     let (server, origin) = (server(), Origin::default());
-    let cache = origin.attach(shared(&server.url()).lease(ms(6_000)));
+    let cache = origin.attach(shared(&server.url()).lease(ms(12_000)));
     origin.hold_next(1);
     on_demand().block_on(async {
         spawn_get(&cache, 7);
         origin.until_loads(1).await;
     });
     on_demand().block_on(async {
+        let mark = server.commands().await;
         cache.ready().await.unwrap();
         until_no_entries(&server).await;
-        assert_eq!(server.info("expired_keys").await.unwrap(), "0");
+        assert!(server.commands_since(&mark).await.of("del") > 0, "it only lapsed");
         assert_idle([&*cache]).await;
     });
 }

@@ -128,6 +128,22 @@ async fn the_report_names_what_never_reached_redis() {
 }
 
 #[tokio::test]
+async fn the_report_counts_a_release_that_was_still_on_its_way() {
+    let pair = hasty(|options| options).await;
+    let Pair { a, origin, server, .. } = &pair;
+    origin.hold_next(1);
+    origin.set_failing(true);
+    let (answer, ()) = tokio::join!(a.get(&7), async {
+        origin.until_loads(1).await;
+        server.freeze();
+        origin.release();
+    });
+    answer.unwrap_err();
+    assert_eq!(promptly(a.shutdown()).await.unreleased_leases, 1);
+    pair.finish().await;
+}
+
+#[tokio::test]
 async fn a_queue_that_overflowed_is_reported_as_everything() {
     let pair = hasty(|options| options.max_queued_writes(2)).await;
     pair.server.kill();
