@@ -11,7 +11,8 @@ use crate::support::{Origin, assert_idle, ms, shared, spawn_get, value};
 
 #[tokio::test]
 async fn a_load_of_five_lease_lengths_is_one_load() {
-    let lease = ms(1_000);
+    // A holder that is starved of CPU for most of a lease does lose it, so it cannot be short.
+    let lease = ms(2_000);
     let pair = Pair::with(|options| options.lease(lease).load_timeout(FOREVER)).await;
     let Pair { a, b, origin, .. } = &pair;
     origin.hold_next(1);
