@@ -14,7 +14,7 @@ use crate::clock::Clock;
 use crate::error::{BoxError, Error};
 use crate::flow::{Core, Hooks, Work};
 use crate::guard::{Bloom, BloomFilter};
-use crate::l1::L1;
+use crate::l1::{Capacity, L1};
 use crate::loading::LoadingCache;
 use crate::observe::Observer;
 use crate::origin::{Batcher, Loader, Origin, OriginOptions, boxed};
@@ -196,7 +196,8 @@ where
             observer.clone(),
         )?);
         let bloom = self.bloom.map(Bloom::new).transpose()?.map(Arc::new);
-        let l1 = L1::new(self.max_capacity, self.negative_capacity);
+        let capacity = if hooks.weigher.is_some() { Capacity::Weight } else { Capacity::Entries };
+        let l1 = L1::new(capacity(self.max_capacity), self.negative_capacity);
         #[cfg(feature = "redis")]
         let connect =
             self.l2.check(name.clone(), policy.longest_life(), observer.counters.clone())?;

@@ -163,9 +163,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let weight = match (&self.hooks.weigher, &record.content) {
             // Entries of no weight would never be evicted.
             (Some(weigh), Some(item)) => {
-                shielded("the weigher", || weigh(key, &item.value))?.max(1)
+                Some(shielded("the weigher", || weigh(key, &item.value))?.max(1))
             }
-            _ => 1,
+            _ => None,
         };
         let hit_until = self.policy.hit_until(|| self.clock.now(), &record.deadlines);
         Ok(Admission { record, weight, hit_until, load_time: None })

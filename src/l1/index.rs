@@ -26,6 +26,12 @@ const TICK_BITS: u32 = 22;
 type Map<K, V> = papaya::HashMap<Seated<K>, Entry<V>, BuildHasherDefault<Prehashed>>;
 type Seats = moka::sync::Cache<Seat, u32, BuildHasherDefault<Prehashed>>;
 
+#[derive(Clone, Copy)]
+pub(crate) enum Capacity {
+    Entries(u64),
+    Weight(u64),
+}
+
 pub(super) struct Index<K, V> {
     shared: Arc<Shared<K, V>>,
     values: Seats,
@@ -57,29 +63,31 @@ where
     K: Hash + Eq + Clone + Send + Sync + 'static,
     V: Send + Sync + 'static,
 {
-    pub(super) fn new(max_weight: u64, max_absences: u64) -> Self {
+    pub(super) fn new(capacity: Capacity, max_absences: u64) -> Self {
         let shared = Arc::new(Shared { map: Map::default(), pressure: AtomicU8::new(0) });
         let seats = |capacity, policy, on_size: fn(&AtomicU8)| {
             let shared = shared.clone();
-            moka::sync::Cache::builder()
-                .max_capacity(capacity)
-                .eviction_policy(policy)
-                .weigher(|_, weight| *weight)
-                .eviction_listener(move |seat: Arc<Seat>, _, cause| {
-                    if cause == RemovalCause::Size {
-                        on_size(&shared.pressure);
-                        shared.map.pin().remove(&*seat);
-                    }
-                })
-                .build_with_hasher(BuildHasherDefault::default())
+            let builder = moka::sync::Cache::builder().eviction_policy(policy);
+            let builder = match capacity {
+                // Given any weigher, moka makes its frequency sketch a quarter of the size.
+                Capacity::Entries(most) => builder.max_capacity(most),
+                Capacity::Weight(most) => builder.max_capacity(most).weigher(|_, weight| *weight),
+            };
+            let on_removal = move |seat: Arc<Seat>, _, cause| {
+                if cause == RemovalCause::Size {
+                    on_size(&shared.pressure);
+                    shared.map.pin().remove(&*seat);
+                }
+            };
+            builder.eviction_listener(on_removal).build_with_hasher(BuildHasherDefault::default())
         };
-        let values = seats(max_weight, EvictionPolicy::tiny_lfu(), |pressure| {
+        let values = seats(capacity, EvictionPolicy::tiny_lfu(), |pressure| {
             // Hits read this cache line, so it is written only when it changes.
             if pressure.load(Ordering::Relaxed) != PRESSURE_ROUNDS {
                 pressure.store(PRESSURE_ROUNDS, Ordering::Relaxed);
             }
         });
-        let absences = seats(max_absences, EvictionPolicy::lru(), |_| {});
+        let absences = seats(Capacity::Entries(max_absences), EvictionPolicy::lru(), |_| {});
         Self { shared, values, absences }
     }
 
@@ -124,15 +132,15 @@ where
         }
     }
 
-    pub(super) fn insert(&self, key: &Key<K>, entry: Entry<V>) {
+    /// `weight` is given if the cache weighs its entries.
+    pub(super) fn insert(&self, key: &Key<K>, entry: Entry<V>, weight: Option<u32>) {
         let map = self.shared.map.pin();
-        let (seats, weight) = (self.seats(&entry), entry.weight);
-        let held = map.get_key_value(&Probe(key.hash, &*key.value));
-        let (seat, seat_fits) = match held {
+        let seats = self.seats(&entry);
+        let (seat, seat_fits) = match map.get_key_value(&Probe(key.hash, &*key.value)) {
             Some((seated, old)) if std::ptr::eq(self.seats(old), seats) => {
-                (seated.seat, old.weight == weight)
+                (seated.seat, weight.is_none())
             }
-            _ => {
+            held => {
                 if let Some((seated, old)) = held {
                     self.unseat(seated.seat, old);
                 }
@@ -147,7 +155,7 @@ where
         }
         // Without `replaced`, moka evicted the seat since we looked, and must be given it again.
         if !(replaced && seat_fits) {
-            seats.insert(seat, weight);
+            seats.insert(seat, weight.unwrap_or(1));
         }
     }
 

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use foldhash::quality::RandomState;
 
+pub(crate) use self::index::Capacity;
 use self::index::Index;
 use self::ledger::Ledger;
 pub(crate) use self::ledger::{Seq, Validity};
@@ -48,7 +49,6 @@ pub(crate) struct Entry<V> {
     /// The tick in which moka last heard of a read.
     reported: AtomicU16,
     failures: AtomicU8,
-    weight: u32,
     load_micros: Option<NonZeroU32>,
     /// Its ticket's number, which no other entry has.
     pub(crate) born: Seq,
@@ -58,7 +58,7 @@ pub(crate) struct Entry<V> {
 /// A record with the terms on which L1 takes it.
 pub(crate) struct Admission<V> {
     pub(crate) record: Record<V>,
-    pub(crate) weight: u32,
+    pub(crate) weight: Option<u32>,
     pub(crate) hit_until: Time,
     /// If this instance loaded it.
     pub(crate) load_time: Option<Duration>,
@@ -85,7 +85,6 @@ impl<V> Entry<V> {
             checked: AtomicU64::new(born.0),
             reported: AtomicU16::new(0),
             failures: AtomicU8::new(0),
-            weight: admission.weight,
             load_micros: admission.load_time.map(|took| {
                 NonZeroU32::MIN.saturating_add(took.as_micros().try_into().unwrap_or(u32::MAX))
             }),
@@ -124,10 +123,10 @@ where
     K: Hash + Eq + Clone + Send + Sync + 'static,
     V: Send + Sync + 'static,
 {
-    pub(crate) fn new(max_weight: u64, max_absences: u64) -> Self {
+    pub(crate) fn new(capacity: Capacity, max_absences: u64) -> Self {
         Self {
             hasher: RandomState::default(),
-            index: Index::new(max_weight, max_absences),
+            index: Index::new(capacity, max_absences),
             live_until: AtomicTime::new(Time::NEVER),
             ledger: Ledger::default(),
             tickets: Tickets::new(),
@@ -279,7 +278,7 @@ where
         if admission.record.deadlines.span().is_zero() {
             self.index.remove_if(key.hash, &key.value, |_| true);
         } else {
-            self.index.insert(key, Entry::new(admission, born));
+            self.index.insert(key, Entry::new(admission, born), admission.weight);
         }
     }
 
