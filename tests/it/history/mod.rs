@@ -73,7 +73,8 @@ async fn check(topology: Topology) {
         let operations = workload.stop().await;
         fleet.until_caught_up().await;
         sleep(RECOVERY + ms(200)).await;
-        workload::read_everything(&fleet).await;
+        // So that no old value goes unseen.
+        workload::read_first(SHAPE.keys, &fleet).await;
         operations
     };
     let operations = tokio::select! {

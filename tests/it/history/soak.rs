@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::faults::Weather;
 use super::fleet::{Fleet, Shape};
 use super::record::Recorder;
-use super::workload::{Workload, read_everything};
+use super::workload::{Workload, read_first};
 use super::{seeded, setting};
 use crate::support::ms;
 
@@ -38,7 +38,7 @@ async fn soak(seconds: u32) {
     let fleet = Fleet::start(&deployment, SHAPE, Recorder::discarding(), rng.fork()).await;
     let mut weather = Weather::new(&deployment, &fleet, &mut rng);
     // Every L1 is full from the start, so that even a short run evicts.
-    read_everything(&fleet).await;
+    read_first(SHAPE.capacity * 5 / 4, &fleet).await;
     let workload = Workload::start(&fleet, None, &mut rng);
     let (mut memory, mut most_entries) = (Vec::new(), 0);
     let storms = async {

@@ -55,11 +55,11 @@ impl Workload {
     }
 }
 
-/// Has every instance read every key, so that no old value goes unseen.
-pub(super) async fn read_everything(fleet: &Fleet) {
+/// Has every instance read this many keys.
+pub(super) async fn read_first(keys: u64, fleet: &Fleet) {
     for instance in 0..INSTANCES {
         let caller = Caller::new(fleet, instance, Rng::with_seed(0));
-        caller.read_batch((0..caller.keys()).collect()).await;
+        caller.read_batch((0..keys).collect()).await;
     }
 }
 
