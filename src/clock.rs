@@ -120,11 +120,29 @@ pub struct ManualClock(std::sync::Arc<AtomicI64>);
 #[cfg(feature = "test-util")]
 impl ManualClock {
     /// A clock that stands still. Its clones show the same time.
+    ///
+    /// ```
+    /// # use herdless::{Cache, ManualClock};
+    /// let names: Cache<u64, String> = Cache::builder("names").clock(ManualClock::new()).build()?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Moves the clock forward.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::{Cache, ManualClock};
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let clock = ManualClock::new();
+    /// # let names: Cache<u64, &str> = Cache::builder("names").clock(clock.clone()).build()?;
+    /// names.set(1, "Ada").await?;
+    /// clock.advance(Duration::from_secs(5));
+    /// assert_eq!(names.get_cached(&1).await?.map(|name| name.age().as_secs()), Some(5));
+    /// # Ok(()) }
+    /// ```
     pub fn advance(&self, by: Duration) {
         let step = |now| Some((Time(now) + by).0);
         let _ = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, step);

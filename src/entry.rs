@@ -105,6 +105,17 @@ impl Want {
 }
 
 /// Where a call found its value.
+///
+/// ```
+/// # use std::io;
+/// # use herdless::{Cache, Source};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+/// # let squares = Cache::builder("squares").build_with_loader(load)?;
+/// assert_eq!(squares.get(&3).await?.map(|square| square.source()), Some(Source::Origin));
+/// assert_eq!(squares.get(&3).await?.map(|square| square.source()), Some(Source::L1));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -155,16 +166,47 @@ impl<V> Cached<V> {
 
     /// True if the value was not known to be current when it was read: it was past its TTL, Redis
     /// was out of reach, or it came from the fallback function.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// # names.set(1, "Ada").await?;
+    /// let name = names.get_cached(&1).await?.ok_or("not cached")?;
+    /// let note = if name.is_stale() { " (may be out of date)" } else { "" };
+    /// println!("{}{note}", *name);
+    /// # Ok(()) }
+    /// ```
     pub fn is_stale(&self) -> bool {
         self.freshness == Freshness::Stale
     }
 
     /// The time since the value was loaded or set, on whichever instance that was.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// # names.set(1, "Ada").await?;
+    /// let name = names.get_cached(&1).await?.ok_or("not cached")?;
+    /// println!("Age: {}", name.age().as_secs());
+    /// # Ok(()) }
+    /// ```
     pub fn age(&self) -> Duration {
         self.item.clock.now().since(self.item.loaded_at)
     }
 
     /// Where the call found the value.
+    ///
+    /// ```
+    /// # use herdless::{Cache, Source};
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// # names.set(1, "Ada").await?;
+    /// let name = names.get_cached(&1).await?.ok_or("not cached")?;
+    /// assert_eq!(name.source(), Source::L1);
+    /// # Ok(()) }
+    /// ```
     pub fn source(&self) -> Source {
         self.source
     }

@@ -7,6 +7,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// Any error. Loaders and codecs return something that converts into this.
+///
+/// ```
+/// # use herdless::{BoxError, Cache};
+/// async fn load(id: String) -> Result<Option<u64>, BoxError> {
+///     Ok(Some(id.parse()?))
+/// }
+/// let ids = Cache::builder("ids").build_with_loader(load)?;
+/// # Ok::<(), herdless::Error>(())
+/// ```
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a call failed. Clones are cheap, and every caller who waited for one load gets the same one.
@@ -32,6 +41,19 @@ struct Details {
 }
 
 /// The class of an [`Error`].
+///
+/// ```
+/// # use herdless::{Cache, ErrorKind};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+/// let error = names.get_with(&1, || async { Err("the database is down") }).await.unwrap_err();
+/// let status = match error.kind() {
+///     ErrorKind::Overloaded | ErrorKind::Timeout | ErrorKind::CircuitOpen => 503,
+///     _ => 500,
+/// };
+/// assert_eq!(status, 500);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -67,11 +89,29 @@ pub enum ErrorKind {
 
 impl Error {
     /// The class of this error, to match on.
+    ///
+    /// ```
+    /// # use herdless::{Cache, ErrorKind};
+    /// let error = Cache::<u64, String>::builder("").build().unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::InvalidOption);
+    /// ```
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
     /// The loader's own error, if the loader failed with an `E`.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// let load = || async { Err(io::Error::from(io::ErrorKind::TimedOut)) };
+    /// let error = names.get_with(&1, load).await.unwrap_err();
+    /// let cause = error.loader_error::<io::Error>().ok_or("another error")?;
+    /// assert_eq!(cause.kind(), io::ErrorKind::TimedOut);
+    /// # Ok(()) }
+    /// ```
     pub fn loader_error<E: std::error::Error + 'static>(&self) -> Option<&E> {
         let source = self.0.source.as_ref().filter(|_| self.kind() == ErrorKind::Loader)?;
         source.downcast_ref()

@@ -41,11 +41,24 @@ where
     T: Clone + Send + Sync + 'static,
 {
     /// A map with no flights.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// ```
     pub fn new() -> Self {
         Self(Arc::new(Flights::new()))
     }
 
     /// Waits for the work that is running for `key`, or starts `work` if there is none.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// assert_eq!(tokens.run("billing", || async { 7 }).await?, 7);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -74,6 +87,12 @@ where
     }
 
     /// Makes later callers of `key` start anew. Running work goes on for those who wait for it.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// tokens.forget("billing"); // its secret has changed, so running work is out of date
+    /// ```
     pub fn forget<Q: Hash + Eq + ?Sized>(&self, key: &Q)
     where
         K: Borrow<Q>,
@@ -82,11 +101,29 @@ where
     }
 
     /// The number of keys whose work can be joined.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let tokens: Singleflight<&str, usize> = Singleflight::new();
+    /// let inside = tokens.clone();
+    /// assert_eq!(tokens.run("billing", || async move { inside.len() }).await?, 1);
+    /// # Ok(()) }
+    /// ```
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
     /// True if there is no work to join.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// tokens.run("billing", || async { 7 }).await?;
+    /// assert!(tokens.is_empty());
+    /// # Ok(()) }
+    /// ```
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

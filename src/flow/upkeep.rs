@@ -21,6 +21,17 @@ const SWEEP_PAUSE_PER_ENTRY: Duration = Duration::from_micros(20);
 const FILTER_POLL: Duration = Duration::from_millis(50);
 
 /// What [`shutdown`](crate::Cache::shutdown) could not finish.
+///
+/// ```
+/// # use herdless::{Cache, Redis};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+/// let report = names.shutdown().await;
+/// if !report.undelivered.is_empty() {
+///     eprintln!("{} invalidations never reached Redis", report.undelivered.len());
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Shutdown<K> {
@@ -33,12 +44,34 @@ pub struct Shutdown<K> {
 
 impl<K> Shutdown<K> {
     /// True if nothing was left undone.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// assert!(names.shutdown().await.is_clean());
+    /// # Ok(()) }
+    /// ```
     pub fn is_clean(&self) -> bool {
         self.undelivered.is_empty() && self.unreleased_leases == 0
     }
 }
 
 /// An invalidation that never reached Redis.
+///
+/// ```
+/// # use herdless::{Cache, Undelivered};
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+/// for write in names.shutdown().await.undelivered {
+///     match write {
+///         Undelivered::Key(id) => eprintln!("invalidate {id}"),
+///         Undelivered::Tag(tag) => eprintln!("invalidate the tag {tag}"),
+///         Undelivered::All => eprintln!("clear the cache"),
+///     }
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Undelivered<K> {
     /// A `set` or an `invalidate` of this key.

@@ -29,6 +29,17 @@ const LONGEST_NAP: Duration = Duration::from_millis(100);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 
 /// How far a [warm-up](crate::LoadingCache::warm_up) has got.
+///
+/// ```
+/// # use std::io;
+/// # use herdless::Cache;
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+/// # let squares = Cache::builder("squares").build_with_loader(load)?;
+/// let report = squares.warm_up([1, 2, 404], 8, |_| {}).await?;
+/// assert_eq!((report.total, report.loaded, report.absent), (3, 2, 1));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct WarmUp {
@@ -46,6 +57,16 @@ pub struct WarmUp {
 
 impl WarmUp {
     /// The keys that have been tried, out of `total`.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.warm_up(1..=3, 8, |so_far| println!("{} of {}", so_far.done(), so_far.total)).await?;
+    /// # Ok(()) }
+    /// ```
     pub fn done(&self) -> usize {
         self.loaded + self.absent + self.failed
     }

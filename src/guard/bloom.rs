@@ -59,6 +59,13 @@ pub struct BloomFilter<K> {
 impl<K> BloomFilter<K> {
     /// A filter that lets through `false_positive_rate` of unknown keys while it holds
     /// `expected_keys`. It takes 3.6 bytes a key at 1%. `keys` is called for each rebuild.
+    ///
+    /// ```
+    /// # use std::{io, time::Duration};
+    /// # use herdless::BloomFilter;
+    /// let ids = || futures_util::stream::iter([1, 2, 3].map(Ok::<u64, io::Error>));
+    /// let filter = BloomFilter::new(1_000_000, 0.01, Duration::from_secs(600), ids);
+    /// ```
     pub fn new<S, E>(
         expected_keys: usize,
         false_positive_rate: f64,

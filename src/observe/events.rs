@@ -94,11 +94,34 @@ pub enum Event<K> {
 }
 
 /// A subscription to a cache's events. One that falls 256 behind loses the oldest.
+///
+/// ```
+/// # use herdless::Cache;
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+/// let mut events = names.events();
+/// tokio::spawn(async move {
+///     while let Some(event) = events.recv().await {
+///         println!("{event:?}");
+///     }
+/// });
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 pub struct Events<K>(broadcast::Receiver<Event<K>>);
 
 impl<K: Clone> Events<K> {
     /// The next event, or `None` once the cache is gone.
+    ///
+    /// ```
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
+    /// let mut events = names.events();
+    /// drop(names);
+    /// assert!(events.recv().await.is_none());
+    /// # Ok(()) }
+    /// ```
     pub async fn recv(&mut self) -> Option<Event<K>> {
         loop {
             match self.0.recv().await {

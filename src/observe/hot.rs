@@ -26,6 +26,19 @@ const SAMPLES_PER_STEP: u64 = 1 << 15;
 const SPREAD: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// One of the [hottest keys](crate::Cache::hot_keys) on this instance.
+///
+/// ```
+/// # use std::io;
+/// # use herdless::Cache;
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+/// # let squares = Cache::builder("squares").build_with_loader(load)?;
+/// squares.get(&3).await?;
+/// for hot in squares.hot_keys(10) {
+///     println!("{}: {:.0} reads a second", hot.key, hot.reads_per_second);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct HotKey<K> {

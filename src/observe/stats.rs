@@ -159,6 +159,13 @@ impl Sub for Stats {
 }
 
 /// The state of a cache's link to Redis.
+///
+/// ```
+/// # use herdless::{Cache, LinkState};
+/// let names: Cache<u64, String> = Cache::builder("names").build()?;
+/// assert_eq!(names.stats().link, LinkState::InProcess);
+/// # Ok::<(), herdless::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -179,6 +186,13 @@ pub enum LinkState {
 }
 
 /// The state of the origin's [circuit breaker](crate::CircuitBreaker).
+///
+/// ```
+/// # use herdless::{BreakerState, Cache};
+/// let names: Cache<u64, String> = Cache::builder("names").build()?;
+/// assert_eq!(names.stats().breaker, BreakerState::Closed);
+/// # Ok::<(), herdless::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BreakerState {
@@ -192,16 +206,51 @@ pub enum BreakerState {
 }
 
 /// A distribution of durations, accurate to 1%. It serialises as a count and some quantiles.
+///
+/// ```
+/// # use std::io;
+/// # use herdless::Cache;
+/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+/// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+/// # let squares = Cache::builder("squares").build_with_loader(load)?;
+/// squares.get(&3).await?;
+/// let latency = squares.stats().load_latency;
+/// println!("{} loads, p99 {:?}", latency.count(), latency.quantile(0.99));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Default)]
 pub struct Latencies(Option<Histogram<u64>>);
 
 impl Latencies {
     /// The number of durations.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.get(&3).await?;
+    /// assert_eq!(squares.stats().load_latency.count(), 1);
+    /// # Ok(()) }
+    /// ```
     pub fn count(&self) -> u64 {
         self.0.as_ref().map_or(0, Histogram::len)
     }
 
     /// The duration that this share of them did not exceed: 0.99 for the p99, 1.0 for the longest.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Cache;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let load = |n: u64| async move { Ok::<_, io::Error>((n < 100).then(|| n * n)) };
+    /// # let squares = Cache::builder("squares").build_with_loader(load)?;
+    /// squares.get(&3).await?;
+    /// let latency = squares.stats().load_latency;
+    /// assert!(latency.quantile(0.5) <= latency.quantile(1.0));
+    /// # Ok(()) }
+    /// ```
     pub fn quantile(&self, quantile: f64) -> Duration {
         Duration::from_micros(
             self.0.as_ref().map_or(0, |micros| micros.value_at_quantile(quantile)),

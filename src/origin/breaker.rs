@@ -32,12 +32,25 @@ pub struct CircuitBreaker {
 impl CircuitBreaker {
     /// Opens after `failures` failed loads in a row. After `open_for` it lets one load through,
     /// and closes if that succeeds.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::CircuitBreaker;
+    /// let breaker = CircuitBreaker::new(5, Duration::from_secs(10));
+    /// ```
     pub fn new(failures: u32, open_for: Duration) -> Self {
         Self { failures, open_for, when: ErrorFilter::default() }
     }
 
     /// Counts only the errors for which `predicate` is true; any other shows that the origin is
     /// answering. By default a loader's errors, panics and timeouts all count.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::{CircuitBreaker, ErrorKind};
+    /// let breaker = CircuitBreaker::new(5, Duration::from_secs(10))
+    ///     .when(|error| error.kind() != ErrorKind::Panicked);
+    /// ```
     #[must_use]
     pub fn when(mut self, predicate: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
         self.when = ErrorFilter::new(predicate);

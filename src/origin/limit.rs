@@ -66,6 +66,11 @@ struct Queued<'a> {
 
 impl OriginLimit {
     /// At most `max_concurrent_loads` run at once, and at most `max_queued_loads` wait.
+    ///
+    /// ```
+    /// # use herdless::OriginLimit;
+    /// let pool = OriginLimit::new(32, 10_000);
+    /// ```
     pub fn new(max_concurrent_loads: usize, max_queued_loads: usize) -> Self {
         Self(Arc::new(Limit {
             max_running: max_concurrent_loads,

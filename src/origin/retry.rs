@@ -32,6 +32,13 @@ pub struct Retry {
 
 impl Retry {
     /// Up to `retries` more attempts, the first after `first_delay`.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::Retry;
+    /// // After about 20 ms, 40 ms and 80 ms, each with its jitter.
+    /// let retry = Retry::new(3, Duration::from_millis(20));
+    /// ```
     pub fn new(retries: usize, first_delay: Duration) -> Self {
         let delays = ExponentialBuilder::new()
             .with_max_times(retries)
@@ -41,6 +48,12 @@ impl Retry {
     }
 
     /// Retries only the errors for which `predicate` is true.
+    ///
+    /// ```
+    /// # use std::io;
+    /// # use herdless::Retry;
+    /// let retry = Retry::default().when(|error| error.loader_error::<io::Error>().is_some());
+    /// ```
     #[must_use]
     pub fn when(mut self, predicate: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
         self.when = ErrorFilter::new(predicate);

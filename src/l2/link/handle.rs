@@ -31,6 +31,13 @@ impl Redis {
     /// A standalone server: `redis://user:password@host:6379/0`, `rediss://…` with the `tls`
     /// feature, or `redis+unix:///path/to/socket?db=0`.
     ///
+    /// ```
+    /// # use herdless::Redis;
+    /// let redis = Redis::open("redis://127.0.0.1:6379/0")?;
+    /// assert!(Redis::open("127.0.0.1:6379").is_err());
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// The URL is malformed.
@@ -73,6 +80,12 @@ impl Redis {
     }
 
     /// The same constructors, with options.
+    ///
+    /// ```
+    /// # use herdless::Redis;
+    /// let redis = Redis::builder().key_prefix("shop").open("redis://127.0.0.1")?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn builder() -> RedisBuilder {
         RedisBuilder {
             key_prefix: "herdless".to_owned(),
@@ -116,6 +129,13 @@ pub struct RedisBuilder {
 
 impl RedisBuilder {
     /// What every key and channel starts with, before a colon. Default: `herdless`.
+    ///
+    /// ```
+    /// # use herdless::Redis;
+    /// // Keys look like `shop:products:42`.
+    /// let redis = Redis::builder().key_prefix("shop").open("redis://127.0.0.1")?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn key_prefix(mut self, prefix: impl AsRef<str>) -> Self {
         let prefix = prefix.as_ref();
         prefix.strip_suffix(':').unwrap_or(prefix).clone_into(&mut self.key_prefix);
@@ -123,12 +143,28 @@ impl RedisBuilder {
     }
 
     /// The most that a dead or frozen Redis can cost a call. Default: 200 ms.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use herdless::Redis;
+    /// let redis = Redis::builder()
+    ///     .command_timeout(Duration::from_millis(50))
+    ///     .open("redis://127.0.0.1")?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn command_timeout(mut self, timeout: Duration) -> Self {
         self.command_timeout = timeout;
         self
     }
 
     /// Logs in with these, in place of any in the URL.
+    ///
+    /// ```
+    /// # use herdless::{Credentials, Redis};
+    /// let login = Credentials::new("shop", "p@ss/word");
+    /// let redis = Redis::builder().credentials(login).open("redis://127.0.0.1")?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     pub fn credentials(mut self, credentials: Credentials) -> Self {
         self.credentials = Some(credentials.into_source());
         self
@@ -159,6 +195,15 @@ impl RedisBuilder {
     }
 
     /// Logs in to the sentinels with these. By default the servers' credentials are tried, then none.
+    ///
+    /// ```
+    /// # use herdless::{Credentials, Redis};
+    /// let redis = Redis::builder()
+    ///     .credentials(Credentials::new("shop", "for the servers"))
+    ///     .sentinel_credentials(Credentials::password("for the sentinels"))
+    ///     .sentinel("cache", ["redis://127.0.0.1:26379"])?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     #[cfg(feature = "sentinel")]
     pub fn sentinel_credentials(mut self, credentials: Credentials) -> Self {
         self.sentinel_credentials = Some(credentials.into_source());
@@ -166,6 +211,13 @@ impl RedisBuilder {
     }
 
     /// Trusts these certificate authorities, given as PEM text, in place of the system's.
+    ///
+    /// ```
+    /// # use herdless::{BoxError, Redis};
+    /// fn open(ca_file: &str) -> Result<Redis, BoxError> {
+    ///     Ok(Redis::builder().tls_ca(std::fs::read(ca_file)?).open("rediss://localhost")?)
+    /// }
+    /// ```
     #[cfg(feature = "tls")]
     pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.tls.roots = Some(pem.into());
@@ -173,6 +225,14 @@ impl RedisBuilder {
     }
 
     /// Presents this certificate chain and its private key, both given as PEM text.
+    ///
+    /// ```
+    /// # use herdless::{BoxError, Redis};
+    /// fn open(chain_file: &str, key_file: &str) -> Result<Redis, BoxError> {
+    ///     let (chain, key) = (std::fs::read(chain_file)?, std::fs::read(key_file)?);
+    ///     Ok(Redis::builder().tls_client_certificate(chain, key).open("rediss://localhost")?)
+    /// }
+    /// ```
     #[cfg(feature = "tls")]
     pub fn tls_client_certificate(
         mut self,
@@ -185,6 +245,12 @@ impl RedisBuilder {
 
     /// [`Redis::open`] with these options.
     ///
+    /// ```
+    /// # use herdless::Redis;
+    /// let redis = Redis::builder().key_prefix("shop").open("redis://127.0.0.1")?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// The URL or an option is bad.
@@ -195,6 +261,12 @@ impl RedisBuilder {
     }
 
     /// [`Redis::cluster`] with these options.
+    ///
+    /// ```
+    /// # use herdless::Redis;
+    /// let redis = Redis::builder().key_prefix("shop").cluster(["redis://127.0.0.1:7000"])?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -207,6 +279,13 @@ impl RedisBuilder {
     }
 
     /// [`Redis::sentinel`] with these options.
+    ///
+    /// ```
+    /// # use herdless::Redis;
+    /// let sentinels = ["redis://127.0.0.1:26379"];
+    /// let redis = Redis::builder().key_prefix("shop").sentinel("cache", sentinels)?;
+    /// # Ok::<(), herdless::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -281,11 +360,21 @@ pub struct Credentials {
 
 impl Credentials {
     /// An ACL user.
+    ///
+    /// ```
+    /// # use herdless::Credentials;
+    /// let login = Credentials::new("shop", "p@ss/word");
+    /// ```
     pub fn new(user: impl Into<String>, password: impl Into<String>) -> Self {
         Self { user: Some(user.into()), password: password.into() }
     }
 
     /// The default user, whose password `requirepass` sets.
+    ///
+    /// ```
+    /// # use herdless::Credentials;
+    /// let login = Credentials::password("p@ss/word");
+    /// ```
     pub fn password(password: impl Into<String>) -> Self {
         Self { user: None, password: password.into() }
     }
