@@ -80,9 +80,14 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             runtime.spawn(self.clone().fill_together(vec![fill]));
             return;
         };
-        if let Some(party) = self.work.lobby.enter((runtime.id(), l2.shard(&one.address)), fill) {
-            let core = self.clone();
-            runtime.spawn(async move { core.fill_together(party.leave().await).await });
+        if let Some(party) = self.work.claims.enter((runtime.id(), l2.shard(&one.address)), fill) {
+            let (core, alone) = (self.clone(), party.is_alone());
+            let together = Box::pin(async move { core.fill_together(party.leave().await).await });
+            if alone {
+                super::eager::spawn(runtime, together);
+            } else {
+                runtime.spawn(together);
+            }
         }
     }
 
@@ -209,7 +214,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let loaded: Vec<_> = begun.into_iter().zip(values).filter_map(seal).collect();
         #[cfg(feature = "redis")]
         let loaded = match &self.l2 {
-            Some(l2) => Box::pin(self.commit(l2, loaded)).await,
+            Some(l2) => Box::pin(self.commit_together(l2, loaded)).await,
             None => loaded,
         };
         for Loaded { job, ticket, admission } in loaded {

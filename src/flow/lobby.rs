@@ -37,7 +37,7 @@ pub(super) struct Party<T> {
 }
 
 impl Lobby {
-    /// Joins the open party, or returns a new one, for which the caller must spawn a task.
+    /// Joins the open party, or returns a new one, which the caller must see off.
     pub(super) fn enter<T: Send + 'static>(
         &self,
         place: (Id, Shard),
@@ -61,10 +61,14 @@ impl Lobby {
 }
 
 impl<T> Party<T> {
+    pub(super) fn is_alone(&self) -> bool {
+        self.parties.load(Ordering::Relaxed) == 1
+    }
+
     /// Closes the door. If other parties are about, more callers are likely to be ready to run, so
     /// it first goes to the back of the run queue.
     pub(super) async fn leave(&self) -> Vec<T> {
-        let mut linger = self.parties.load(Ordering::Relaxed) > 1;
+        let mut linger = !self.is_alone();
         // `yield_now` would also wait for a turn of the I/O driver.
         let requeue = std::future::poll_fn(|context| match std::mem::take(&mut linger) {
             true => {

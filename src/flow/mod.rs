@@ -1,6 +1,8 @@
 //! What happens, in order. This is the only module that knows of all the parts.
 
 mod batch;
+#[cfg(feature = "redis")]
+mod eager;
 mod fill;
 mod job;
 #[cfg(feature = "redis")]
@@ -70,7 +72,9 @@ pub(crate) struct Work<K, V> {
     flights: Flights<Key<K>, Outcome<V>, Demand>,
     warm: Arc<WarmKeys<K>>,
     #[cfg(feature = "redis")]
-    lobby: lobby::Lobby,
+    claims: lobby::Lobby,
+    #[cfg(feature = "redis")]
+    commits: lobby::Lobby,
     upkeep: Daemon<()>,
     closed: AtomicBool,
 }
@@ -81,7 +85,9 @@ impl<K: AnyKey, V: AnyValue> Work<K, V> {
             flights: Flights::new(),
             warm: Arc::new(WarmKeys::new()),
             #[cfg(feature = "redis")]
-            lobby: lobby::Lobby::default(),
+            claims: lobby::Lobby::default(),
+            #[cfg(feature = "redis")]
+            commits: lobby::Lobby::default(),
             upkeep: Daemon::new(),
             closed: AtomicBool::new(false),
         }

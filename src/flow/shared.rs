@@ -167,13 +167,25 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         self.admit(&key.value, record).is_ok_and(|admission| self.l1.store(key, ticket, &admission))
     }
 
-    /// Commits the loads that hold a lease, ends those that were overtaken, and returns the rest.
-    /// A load without a lease never commits: nothing would fence it.
-    pub(super) async fn commit(
+    /// [`Self::commit`], in company for a single load. Whoever opened the party ends all its jobs.
+    pub(super) async fn commit_together(
         &self,
         l2: &L2<K, V>,
-        loaded: Vec<Loaded<K, V>>,
+        mut loaded: Vec<Loaded<K, V>>,
     ) -> Vec<Loaded<K, V>> {
+        let [Loaded { job: Job { lease: Some(lease), .. }, .. }] = &loaded[..] else {
+            return self.commit(l2, loaded).await;
+        };
+        let place = (tokio::runtime::Handle::current().id(), l2.shard(lease.address()));
+        match self.work.commits.enter(place, loaded.swap_remove(0)) {
+            Some(party) => self.commit(l2, party.leave().await).await,
+            None => loaded,
+        }
+    }
+
+    /// Commits the loads that hold a lease, ends those that were overtaken, and returns the rest.
+    /// A load without a lease never commits: nothing would fence it.
+    async fn commit(&self, l2: &L2<K, V>, loaded: Vec<Loaded<K, V>>) -> Vec<Loaded<K, V>> {
         let (mut kept, mut committing, mut commits) =
             (Vec::with_capacity(loaded.len()), Vec::new(), Vec::new());
         for mut one in loaded {

@@ -64,7 +64,18 @@ where
     V: Send + Sync + 'static,
 {
     pub(super) fn new(capacity: Capacity, max_absences: u64) -> Self {
-        let shared = Arc::new(Shared { map: Map::default(), pressure: AtomicU8::new(0) });
+        // Freeing a batch of removed entries interrupts every core, so a large cache frees large
+        // batches. Weights say nothing of how many entries it can spare.
+        let batch = match capacity {
+            Capacity::Entries(most) => (most / 16).clamp(32, 1024) as usize,
+            Capacity::Weight(_) => 32,
+        };
+        let collector = seize::Collector::new().batch_size(batch);
+        let map = papaya::HashMap::builder()
+            .hasher(BuildHasherDefault::default())
+            .collector(collector)
+            .build();
+        let shared = Arc::new(Shared { map, pressure: AtomicU8::new(0) });
         let seats = |capacity, policy, on_size: fn(&AtomicU8)| {
             let shared = shared.clone();
             let builder = moka::sync::Cache::builder().eviction_policy(policy);

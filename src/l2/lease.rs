@@ -93,6 +93,10 @@ impl Token {
 }
 
 impl Lease {
+    pub(crate) fn address(&self) -> &Address {
+        &self.address
+    }
+
     /// Once the lease is known to be gone, there is nothing to release.
     fn forget(&self) -> Option<Held> {
         self.space.leases.held.lock().remove(&self.token)
