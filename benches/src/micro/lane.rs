@@ -112,6 +112,11 @@ impl Lane {
         Self { preparation: Some(preparation), most_calls, ..self }
     }
 
+    /// Numbers its calls from `first`.
+    pub(super) fn starting_at(self, first: u64) -> Self {
+        Self { next: first, ..self }
+    }
+
     /// Warms up, and finds how many calls take about `slice`.
     pub(super) async fn calibrate(&mut self, callers: u64, slice: Duration) -> Result<()> {
         let most = (self.most_calls / callers).max(1);

@@ -29,7 +29,7 @@ pub(super) async fn run(suite: &mut Suite) -> Result<()> {
     guards(suite).await
 }
 
-/// A miss and a new key's `set` soon find the cache full, so they include an eviction.
+/// A miss and a new key's `set` find the cache full, so they include an eviction.
 async fn misses_and_writes(suite: &mut Suite, keys: KeyType, size: usize, of: &str) -> Result<()> {
     let capacity = capacity_for(size);
     let calls = [
@@ -45,7 +45,13 @@ async fn misses_and_writes(suite: &mut Suite, keys: KeyType, size: usize, of: &s
             continue;
         }
         let entrants = suite.start(keys, || Config::new(capacity, size, None)).await?;
+        // Calibrated on a cache with room, a contender that is slow to evict would run for minutes.
+        let evicts = matches!(work, Work::Get | Work::Set(u64::MAX));
+        for entrant in entrants.iter().filter(|_| evicts) {
+            entrant.fill(capacity).await?;
+        }
         let lane = |it: &Entrant| match work {
+            _ if evicts => it.lane(work.clone()).starting_at(capacity),
             Work::Invalidate => {
                 it.lane(Work::Invalidate).after(it.caller(Work::Set(u64::MAX)), capacity / 2)
             }
