@@ -152,8 +152,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         }
         // These flights run by themselves and the deadlines are fixed, so waiting in turn is no slower.
         for (key, seat) in started {
-            let answer = self.follow(&key, seat, call).await;
-            answers.push((key, answer.unwrap_or_else(|| Err(Error::interrupted()))));
+            let answer = self.follow_own(&key, seat, call).await;
+            answers.push((key, answer));
         }
     }
 }

@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::job::{Job, Purpose};
+use super::job::{Job, Loaded, Means, Purpose, isolated};
 #[cfg(feature = "redis")]
 use super::shared::SharedFill;
 use super::{AnyKey, AnyValue, Core};
@@ -20,21 +20,7 @@ use crate::l1::{Admission, Ticket};
 #[cfg(feature = "redis")]
 use crate::l2::L2;
 use crate::observe::Counter;
-use crate::origin::{Load, Loader};
-
-/// How a fill reaches the origin.
-pub(crate) enum Means<K, V> {
-    /// The future of one `get_with`, for a fill of one key.
-    Once(Load<V>),
-    Shared(Loader<K, V>),
-}
-
-/// A job that has its value from the origin.
-pub(super) struct Loaded<K: AnyKey, V> {
-    pub(super) job: Job<K, V>,
-    pub(super) ticket: Ticket,
-    pub(super) admission: Admission<V>,
-}
+use crate::origin::Loader;
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// Runs the fill in a task of its own, so that no caller's cancellation stops it.
@@ -80,7 +66,11 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             runtime.spawn(self.clone().fill_together(vec![fill]));
             return;
         };
-        if let Some(party) = self.work.claims.enter((runtime.id(), l2.shard(&one.address)), fill) {
+        if let Some(party) = self.work.claims.enter(
+            (runtime.id(), l2.shard(&one.address)),
+            l2.habits.party_size(),
+            fill,
+        ) {
             let (core, alone) = (self.clone(), party.is_alone());
             let together = Box::pin(async move { core.fill_together(party.leave().await).await });
             if alone {
@@ -218,7 +208,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             None => loaded,
         };
         for Loaded { job, ticket, admission } in loaded {
-            self.succeed(job, &ticket, admission, Source::Origin);
+            isolated(|| self.succeed(job, &ticket, admission, Source::Origin));
         }
     }
 }

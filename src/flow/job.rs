@@ -4,11 +4,11 @@ use tokio::time::Instant;
 
 use super::{AnyKey, AnyValue, Core};
 use crate::entry::{Key, Record, Source, Want};
-use crate::error::Error;
+use crate::error::{Error, shielded};
 use crate::flight::{Arrival, Pilot};
 use crate::l1::{Admission, Seq, Standing, Ticket};
 use crate::observe::{Counter, Event};
-use crate::origin::Demand;
+use crate::origin::{Demand, Load, Loader};
 
 /// This many callers of one fill are reported as a stampede.
 const STAMPEDE: u64 = 10;
@@ -28,6 +28,25 @@ pub(super) enum Purpose {
     /// The fill ends by this caller's deadline.
     Caller(Instant),
     Background,
+}
+
+/// How a fill reaches the origin.
+pub(crate) enum Means<K, V> {
+    /// The future of one `get_with`, for a fill of one key.
+    Once(Load<V>),
+    Shared(Loader<K, V>),
+}
+
+/// A job that has its value from the origin.
+pub(super) struct Loaded<K: AnyKey, V> {
+    pub(super) job: Job<K, V>,
+    pub(super) ticket: Ticket,
+    pub(super) admission: Admission<V>,
+}
+
+/// One job's step among many. If a key's `Clone` or a value's `Drop` panics, only that job is lost.
+pub(super) fn isolated<T>(step: impl FnOnce() -> T) -> Option<T> {
+    shielded("a fill", step).ok()
 }
 
 pub(super) type Outcome<V> = Result<Filled<V>, Error>;

@@ -16,9 +16,6 @@ use tokio::runtime::Id;
 
 use crate::l2::Shard;
 
-/// Large enough to spread the cost of an exchange, and small enough for several to overlap.
-const MAX_PARTY: usize = 64;
-
 /// `None` once the party has left.
 type Members<T> = Mutex<Option<Vec<T>>>;
 /// It leads to [`Members`], whose type is erased to keep its bounds off the public handle.
@@ -37,17 +34,18 @@ pub(super) struct Party<T> {
 }
 
 impl Lobby {
-    /// Joins the open party, or returns a new one, which the caller must see off.
+    /// Joins the open party if it has fewer than `most` members, or returns a new one, which the caller must see off.
     pub(super) fn enter<T: Send + 'static>(
         &self,
         place: (Id, Shard),
+        most: usize,
         member: T,
     ) -> Option<Party<T>> {
         let mut doors = self.doors.get_or_default().borrow_mut();
         if let Some(open) =
             doors.iter().find(|(at, _)| *at == place).and_then(|(_, door)| door.upgrade())
             && let Some(open) = open.downcast_ref::<Members<T>>()
-            && let Some(members) = open.lock().as_mut().filter(|members| members.len() < MAX_PARTY)
+            && let Some(members) = open.lock().as_mut().filter(|members| members.len() < most)
         {
             members.push(member);
             return None;

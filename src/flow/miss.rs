@@ -63,10 +63,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 Boarding::Answered(answer) => return answer,
                 Boarding::Seated(seat, Some(job)) => {
                     self.launch(vec![job], means(), Purpose::Caller(call.deadline));
-                    return self
-                        .follow(&key, seat, &call)
-                        .await
-                        .unwrap_or_else(|| Err(Error::interrupted()));
+                    return self.follow_own(&key, seat, &call).await;
                 }
                 Boarding::Seated(seat, None) => {
                     if let Some(answer) = self.follow(&key, seat, &call).await {
@@ -137,6 +134,18 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             Seat { arrival: joined.arrival, demand: joined.shared, _nested: nested },
             job,
         )
+    }
+
+    /// Waits for a flight that this call started. If that dies, starting another would fare no better.
+    pub(super) async fn follow_own(
+        self: &Arc<Self>,
+        key: &Key<K>,
+        seat: Seat<V>,
+        call: &Call,
+    ) -> Answer<V> {
+        self.follow(key, seat, call)
+            .await
+            .unwrap_or_else(|| self.recover(key, call, Error::interrupted()))
     }
 
     /// Waits for the flight. `None` means that its result will not do, and the caller goes round.

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub(crate) use self::fill::Means;
+pub(crate) use self::job::Means;
 use self::job::Outcome;
 pub(crate) use self::read::{Answer, Mode};
 pub use self::upkeep::{Shutdown, Undelivered};
@@ -113,6 +113,16 @@ impl<K, V> Default for Hooks<K, V> {
 }
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
+    pub(crate) fn own_means(&self) -> Result<Means<K, V>, Error> {
+        self.own_loader().map(|loader| Means::Shared(loader.clone()))
+    }
+
+    pub(crate) fn own_loader(&self) -> Result<&Loader<K, V>, Error> {
+        self.loader.as_ref().ok_or_else(|| {
+            Error::new(ErrorKind::InvalidOption, "the cache has no loader of its own")
+        })
+    }
+
     fn is_closed(&self) -> bool {
         self.work.closed.load(Ordering::Acquire)
     }

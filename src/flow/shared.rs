@@ -6,8 +6,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::fill::Loaded;
-use super::job::Job;
+use super::job::{Job, Loaded, isolated};
 use super::plan::Staleness;
 use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
 use crate::clock::Time;
@@ -93,7 +92,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let mut begun = Vec::with_capacity(fills.iter().map(|fill| fill.pending.len()).sum());
         for (index, fill) in fills.iter_mut().enumerate() {
             begun.extend(fill.pending.drain(..).filter_map(|pending| {
-                let (job, ticket) = self.begin(pending.job)?;
+                let (job, ticket) = isolated(|| self.begin(pending.job))??;
                 Some((index, Pending { job, ..pending }, ticket))
             }));
         }
@@ -105,10 +104,13 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             + deadline.map_or(Duration::ZERO, |deadline| {
                 deadline.saturating_duration_since(Instant::now())
             });
-        let opening = if is_batch { Opening::Lease } else { l2.likely_opening() };
+        // A batch settles its misses in one exchange, whatever the odds.
+        let opening =
+            if !is_batch && l2.habits.expects_hits() { Opening::Read } else { Opening::Lease };
         let answers = l2.claim(&asks, Intent::Lease { until, opening }).await;
         for ((index, pending, ticket), answer) in begun.into_iter().zip(answers) {
-            self.apply(pending, &ticket, answer, &mut fills[index]);
+            let _in_span = fills[index].span.clone().entered();
+            isolated(|| self.apply(pending, &ticket, answer, &mut fills[index]));
         }
     }
 
@@ -137,7 +139,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             self.observer.count(Counter::L2Misses);
         }
         // Keys can be personal data, so they are logged at no higher level.
-        tracing::debug!(parent: &fill.span, key = %pending.address, verdict = answer.verdict.name(), "asked Redis");
+        tracing::debug!(key = %pending.address, verdict = answer.verdict.name(), "asked Redis");
         match answer.verdict {
             Verdict::Found(record) => {
                 self.observer.count(Counter::L2Hits);
@@ -177,9 +179,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             return self.commit(l2, loaded).await;
         };
         let place = (tokio::runtime::Handle::current().id(), l2.shard(lease.address()));
-        match self.work.commits.enter(place, loaded.swap_remove(0)) {
+        match self.work.commits.enter(place, l2.habits.party_size(), loaded.swap_remove(0)) {
             Some(party) => self.commit(l2, party.leave().await).await,
-            None => loaded,
+            None => Vec::new(),
         }
     }
 

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::job::{Outcome, Purpose};
-use super::{AnyKey, AnyValue, Core, Means, Mode};
+use super::{AnyKey, AnyValue, Core, Mode};
 use crate::clock::Time;
 use crate::entry::{Key, Want};
 use crate::error::{Error, ErrorKind};
@@ -214,16 +214,6 @@ impl<K: AnyKey> WarmKeys<K> {
 }
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
-    pub(crate) fn own_means(&self) -> Result<Means<K, V>, Error> {
-        self.own_loader().map(|loader| Means::Shared(loader.clone()))
-    }
-
-    pub(crate) fn own_loader(&self) -> Result<&crate::origin::Loader<K, V>, Error> {
-        self.loader.as_ref().ok_or_else(|| {
-            Error::new(ErrorKind::InvalidOption, "the cache has no loader of its own")
-        })
-    }
-
     pub(crate) fn keep_warm(self: &Arc<Self>, key: K, interval: Duration) -> Result<(), Error> {
         Error::require(!interval.is_zero(), "interval", NOT_ZERO)?;
         self.check_key(&key)?;

@@ -2,26 +2,30 @@
 //!
 //! moka holds one [`Seat`] for each entry, which stands in for its key, and its eviction listener
 //! removes the entry in that very seat. So the index never holds what moka has let go.
-//! Callers serialise the changes to one key. The listener takes no lock and runs no key's code.
+//! Callers serialise the changes to one key. The listener takes none of their locks.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasherDefault, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use moka::notification::RemovalCause;
 use moka::policy::EvictionPolicy;
-use papaya::Equivalent;
+use papaya::{Equivalent, Guard};
 
 use super::Entry;
 use super::ledger::Seq;
-use crate::clock::Time;
+use crate::clock::{AtomicTime, Time};
 use crate::entry::{Key, KeyHash};
+use crate::error::shielded;
 
 /// moka hears of reads for this many rounds of upkeep after it last evicted for size.
 const PRESSURE_ROUNDS: u8 = 3;
 /// moka hears of each entry at most once in 2^22 ns, about 4 ms.
 const TICK_BITS: u32 = 22;
+const FLUSH_PAUSE: Duration = Duration::from_millis(1);
 
 type Map<K, V> = papaya::HashMap<Seated<K>, Entry<V>, BuildHasherDefault<Prehashed>>;
 type Seats = moka::sync::Cache<Seat, u32, BuildHasherDefault<Prehashed>>;
@@ -37,6 +41,7 @@ pub(super) struct Index<K, V> {
     values: Seats,
     /// Apart from the values, so that a flood of unknown keys cannot push those out.
     absences: Seats,
+    next_flush: CachePadded<AtomicTime>,
 }
 
 struct Shared<K, V> {
@@ -64,18 +69,7 @@ where
     V: Send + Sync + 'static,
 {
     pub(super) fn new(capacity: Capacity, max_absences: u64) -> Self {
-        // Freeing a batch of removed entries interrupts every core, so a large cache frees large
-        // batches. Weights say nothing of how many entries it can spare.
-        let batch = match capacity {
-            Capacity::Entries(most) => (most / 16).clamp(32, 1024) as usize,
-            Capacity::Weight(_) => 32,
-        };
-        let collector = seize::Collector::new().batch_size(batch);
-        let map = papaya::HashMap::builder()
-            .hasher(BuildHasherDefault::default())
-            .collector(collector)
-            .build();
-        let shared = Arc::new(Shared { map, pressure: AtomicU8::new(0) });
+        let shared = Arc::new(Shared { map: Map::default(), pressure: AtomicU8::new(0) });
         let seats = |capacity, policy, on_size: fn(&AtomicU8)| {
             let shared = shared.clone();
             let builder = moka::sync::Cache::builder().eviction_policy(policy);
@@ -87,7 +81,9 @@ where
             let on_removal = move |seat: Arc<Seat>, _, cause| {
                 if cause == RemovalCause::Size {
                     on_size(&shared.pressure);
-                    shared.map.pin().remove(&*seat);
+                    // Removing may drop values, and one panic would turn the listener off for good.
+                    let _ =
+                        shielded("a value's `Drop`", || shared.map.pin().remove(&*seat).is_some());
                 }
             };
             builder.eviction_listener(on_removal).build_with_hasher(BuildHasherDefault::default())
@@ -99,7 +95,7 @@ where
             }
         });
         let absences = seats(Capacity::Entries(max_absences), EvictionPolicy::lru(), |_| {});
-        Self { shared, values, absences }
+        Self { shared, values, absences, next_flush: AtomicTime::new(Time::LONG_AGO).into() }
     }
 
     /// Looks at a key's entry. With `read_at`, that counts as a use of it.
@@ -168,6 +164,9 @@ where
         if !(replaced && seat_fits) {
             seats.insert(seat, weight.unwrap_or(1));
         }
+        if replaced {
+            self.flush();
+        }
     }
 
     pub(super) fn remove_if(&self, hash: KeyHash, key: &K, doomed: impl FnOnce(&Entry<V>) -> bool) {
@@ -182,6 +181,17 @@ where
     fn unseat(&self, seat: Seat, entry: &Entry<V>) {
         self.shared.map.pin().remove(&seat);
         self.seats(entry).invalidate(&seat);
+        self.flush();
+    }
+
+    /// The map frees removed entries 32 at a time on each thread, which a few large values would
+    /// take long to reach. Freeing sooner interrupts every core, so a burst does it only now and then.
+    fn flush(&self) {
+        let now = Time::now();
+        if now >= self.next_flush.get() {
+            self.next_flush.set(now + FLUSH_PAUSE);
+            self.shared.map.guard().flush();
+        }
     }
 
     fn seats(&self, entry: &Entry<V>) -> &Seats {

@@ -3,8 +3,6 @@
 //! The common cases take one exchange. An entry of another generation, one whose tags need
 //! checking, and one that must be taken over each add an exchange, shared by the whole batch.
 
-use std::sync::atomic::Ordering;
-
 use bytes::Bytes;
 use redis::Value;
 
@@ -19,10 +17,6 @@ use super::{L2, scripts};
 use crate::clock::Time;
 use crate::entry::{Record, Want};
 use crate::observe::Counter;
-
-/// Each hit in Redis adds one, and each miss takes off the cost: it rises above nine hits in ten.
-const MAX_CONFIDENCE: u8 = 128;
-const MISS_COST: u8 = 9;
 
 pub(crate) struct Ask<'a> {
     pub(crate) address: &'a Address,
@@ -137,29 +131,9 @@ impl<K, V: 'static> L2<K, V> {
             _ => Answer { verdict: Verdict::Again, stale: None },
         };
         let answers: Vec<_> = probes.into_iter().map(answer).collect();
-        self.learn_from(&answers);
+        self.habits
+            .note_hits(answers.iter().map(|answer| matches!(answer.verdict, Verdict::Found(_))));
         answers
-    }
-
-    /// A plain read, once most keys have lately been found in Redis.
-    pub(crate) fn likely_opening(&self) -> Opening {
-        if self.confidence.load(Ordering::Relaxed) > MAX_CONFIDENCE / 2 {
-            Opening::Read
-        } else {
-            Opening::Lease
-        }
-    }
-
-    /// Threads may overwrite each other here, which only blurs an estimate.
-    fn learn_from(&self, answers: &[Answer<V>]) {
-        let before = self.confidence.load(Ordering::Relaxed);
-        let after = answers.iter().fold(before, |confidence, answer| match answer.verdict {
-            Verdict::Found(_) => (confidence + 1).min(MAX_CONFIDENCE),
-            _ => confidence.saturating_sub(MISS_COST),
-        });
-        if after != before {
-            self.confidence.store(after, Ordering::Relaxed);
-        }
     }
 
     fn probe<'a>(&self, ask: &'a Ask<'a>, covered: bool, intent: Intent) -> Probe<'a, V> {
@@ -325,6 +299,7 @@ impl<K, V: 'static> L2<K, V> {
         }
         let now = Time::now();
         if let Some(body) = &envelope.body {
+            self.habits.note_size(bytes.len());
             let stamp = View { counter: body.counter, ..view };
             // The newer version keeps the entry, so two versions never overwrite each other in a loop.
             if body.version > self.values.version {

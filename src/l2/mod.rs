@@ -5,6 +5,7 @@
 mod backlog;
 mod claim;
 mod envelope;
+mod habits;
 mod keys;
 mod lease;
 mod link;
@@ -17,13 +18,13 @@ mod values;
 mod waiting;
 mod write;
 
-use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use self::backlog::Target;
 pub(crate) use self::claim::{Answer, Ask, Intent, Opening, Verdict};
 use self::envelope::Version;
+use self::habits::Habits;
 pub(crate) use self::keys::{Address, KeyFormat};
 pub(crate) use self::lease::{Commit, Fate, Lease, Reach};
 pub(crate) use self::link::Shard;
@@ -51,8 +52,7 @@ pub(crate) struct L2<K, V> {
     keys: KeyFormat<K>,
     values: ValueFormat<V>,
     max_key_size: usize,
-    /// How sure it is that the next key is in Redis.
-    confidence: AtomicU8,
+    pub(crate) habits: Habits,
 }
 
 type Connection<K, V> = (Redis, KeyFormat<K>, Box<dyn Codec<V>>);
@@ -138,7 +138,7 @@ impl<K: 'static, V: 'static> L2Options<K, V> {
                 mirror,
             );
             space.register.retain_for(lifetime);
-            L2 { space, keys, values, max_key_size, confidence: AtomicU8::new(0) }
+            L2 { space, keys, values, max_key_size, habits: Habits::new() }
         })))
     }
 }
@@ -174,6 +174,8 @@ impl<K, V: 'static> L2<K, V> {
 
     /// `None` for a record that is not to be cached.
     pub(crate) fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
-        self.values.pack(record)
+        let packed = self.values.pack(record)?;
+        self.habits.note_size(packed.as_ref().map_or(0, Packed::len));
+        Ok(packed)
     }
 }

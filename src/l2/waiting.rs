@@ -79,9 +79,9 @@ impl Space {
         for reply in self.run(&rivals.iter().map(ask).collect::<Vec<_>>()).await {
             match reply {
                 Ok(reply) if !reply.is_yes() => return Ok(()),
-                Err(fault) if fault.is_unanswered() => return Err(fault),
-                // A refusal only means that no notice will come.
-                _ => {}
+                Ok(_) => {}
+                // A Redis that refuses this write will refuse the holder's commit too.
+                Err(fault) => return Err(fault),
             }
         }
         let first_lapse =

@@ -6,6 +6,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::backlog::Target;
 use super::envelope::TagCounter;
+use super::habits::MAX_BYTES_PER_EXCHANGE;
 use super::link::{Command, Fault};
 use super::notice::Topic;
 use super::register::View;
@@ -16,7 +17,6 @@ use crate::clock::Time;
 
 // One exchange must fit well within the command deadline.
 const MAX_WRITES_PER_EXCHANGE: usize = 500;
-const MAX_BYTES_PER_EXCHANGE: usize = 2 << 20;
 
 pub(crate) struct Change {
     pub(crate) target: Target,

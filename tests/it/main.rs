@@ -18,6 +18,7 @@ mod penetration;
 // Batches, tags and data.
 mod batches;
 mod data;
+mod gathering;
 mod tags;
 mod wire;
 

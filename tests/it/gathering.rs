@@ -1,0 +1,108 @@
+//! Unrelated misses share exchanges with Redis, and nothing else.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use herdless::{Cache, Source};
+use serde::{Deserialize, Serialize};
+use testbed::{Server, eventually};
+
+use crate::support::{Instance, Origin, assert_idle, ms, patient, shared, spawn_get, value};
+
+/// An instance that has found every key in Redis so far, and so opens with a plain read. Keys
+/// below 1,000 are in Redis, with their own number as their value; it has read the first 200.
+async fn used_to_hits(server: &Server, origin: &Origin) -> [Instance; 2] {
+    let writer = origin.serve(shared(&server.url()).lease(ms(60_000))).await;
+    writer.set_many((0..1_000).map(|key| (key, key))).await.unwrap();
+    let reader = origin.serve(shared(&server.url())).await;
+    for key in 0..200 {
+        assert_eq!(value(reader.get(&key).await), Some(key));
+    }
+    [writer, reader]
+}
+
+#[tokio::test]
+async fn concurrent_reads_share_commands_and_each_gets_its_own_result() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let [writer, reader] = used_to_hits(&server, &origin).await;
+    server.run::<()>(&["DEL", "herdless:test:300", "herdless:test:301"]).await;
+    server.run::<()>(&["LPUSH", "herdless:test:301", "foreign"]).await;
+
+    let mark = server.commands().await;
+    let keys: Vec<u64> = (200..400).collect();
+    let answers = join_all(keys.iter().map(|key| reader.get(key))).await;
+    for (key, answer) in keys.into_iter().zip(answers) {
+        let answer = answer.unwrap().unwrap();
+        let expected =
+            if matches!(key, 300 | 301) { (1, Source::Origin) } else { (key, Source::L2) };
+        assert_eq!((*answer, answer.source()), expected);
+    }
+    let commands = server.commands_since(&mark).await;
+    assert_eq!((commands.of("get"), commands.of("mget"), origin.loads()), (1, 4, 2));
+    assert_idle([&*writer, &*reader]).await;
+}
+
+#[tokio::test]
+async fn a_plain_read_does_not_wait_for_a_lease_on_a_server_that_refuses_writes() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let [holder, reader] = used_to_hits(&server, &origin).await;
+    origin.hold_next(1);
+    let held = spawn_get(&holder, 5_000);
+    origin.until_loads(1).await;
+    server.run::<()>(&["CONFIG", "SET", "min-replicas-to-write", "1"]).await;
+
+    let before = server.commands().await;
+    assert_eq!(value(reader.get(&5_000).await), Some(1));
+    assert_eq!(server.commands_since(&before).await.of("get"), 1);
+    origin.release();
+    assert_eq!(value(held.await.unwrap()), Some(1));
+    assert_idle([&*holder, &*reader]).await;
+}
+
+#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Brittle(u64);
+
+impl Clone for Brittle {
+    fn clone(&self) -> Self {
+        let in_a_fill = tokio::task::try_id().is_some();
+        assert!(!(in_a_fill && self.0 == 3), "this key cannot be stored");
+        Self(self.0)
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_panics_fails_alone() {
+    let server = Server::start().await;
+    let build = || Cache::builder("test").redis(patient().open(server.url()).unwrap()).build();
+    let (writer, reader): (Cache<Brittle, u64>, Cache<Brittle, u64>) =
+        (build().unwrap(), build().unwrap());
+    writer.set_many((0..8).map(|key| (Brittle(key), key))).await.unwrap();
+    reader.ready().await.unwrap();
+
+    let keys: Vec<_> = (0..8).map(Brittle).collect();
+    let read = |key| reader.get_with(key, || async { Ok::<_, Infallible>(None) });
+    let answers = join_all(keys.iter().map(read)).await;
+    let failed: Vec<_> = (0..8).filter(|key| answers[*key].is_err()).collect();
+    assert_eq!(failed, [3]);
+    assert_idle([&writer, &reader]).await;
+}
+
+#[tokio::test]
+async fn a_value_that_is_replaced_or_invalidated_is_freed_without_waiting_for_others() {
+    let cache = Cache::builder("test").build().unwrap();
+    let witness = Arc::new(());
+    let freed = || async {
+        cache.set(2, None).await.unwrap();
+        Arc::strong_count(&witness) == 1
+    };
+    cache.set(1, Some(witness.clone())).await.unwrap();
+    cache.set(1, None).await.unwrap();
+    assert_eq!(Arc::strong_count(&witness), 1);
+
+    // Within a burst, it goes with the next write after a pause.
+    cache.set(1, Some(witness.clone())).await.unwrap();
+    cache.invalidate(&1).await.unwrap();
+    eventually("the value is freed", freed).await;
+    assert_idle([&cache]).await;
+}
