@@ -94,7 +94,9 @@ impl Sentinels {
         let denied = |fault: &Fault| fault.error.kind() == ErrorKind::RedisDenied;
         match dial(&self.dialer).await {
             Err(first) if denied(&first) && self.dialer.credentials.is_some() => {
-                let anonymous = dial(&Dialer { credentials: None, ..self.dialer.clone() }).await;
+                let mut dialer = self.dialer.clone();
+                dialer.credentials = None;
+                let anonymous = dial(&dialer).await;
                 anonymous.map_err(|second| if denied(&second) { first } else { second })
             }
             dialled => dialled,
