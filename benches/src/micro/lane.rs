@@ -131,6 +131,14 @@ impl Lane {
         Ok(())
     }
 
+    /// Shortens later rounds if a contender has become far slower, as some do once they are full.
+    pub(super) fn refit(&mut self, callers: u64, per_call: f64, slice: Duration) {
+        let fitting = (slice.as_nanos() as f64 / per_call) as u64 / callers;
+        if fitting < self.calls / 10 {
+            self.calls = fitting.max(1);
+        }
+    }
+
     /// Nanoseconds of wall time for each call, over all callers.
     pub(super) async fn round(&mut self, callers: u64) -> Result<f64> {
         if let Some(preparation) = &self.preparation {

@@ -156,7 +156,9 @@ impl Suite {
             for turn in 0..lanes.len() {
                 let at = (round + turn) % lanes.len();
                 let sample = lanes[at].round(callers).await;
-                samples[at].push(sample.with_context(|| format!("{row}: {}", lanes[at].name))?);
+                let sample = sample.with_context(|| format!("{row}: {}", lanes[at].name))?;
+                lanes[at].refit(callers, sample, slice);
+                samples[at].push(sample);
             }
         }
         for (lane, samples) in lanes.iter().zip(samples) {
