@@ -132,3 +132,20 @@ async fn a_loader_can_write_to_its_own_cache() {
     assert_eq!([value(pair.a.get(&7).await), value(pair.b.get(&7).await)], [Some(2); 2]);
     pair.finish().await;
 }
+
+#[tokio::test]
+async fn a_runtime_too_busy_to_send_a_command_does_not_blame_redis() {
+    let (server, origin) = (testbed::Server::start().await, Origin::default());
+    let writer = origin.serve(crate::support::shared(&server.url())).await;
+    writer.set(7, 2).await.unwrap();
+    let redis = herdless::Redis::builder().command_timeout(ms(500)).open(server.url()).unwrap();
+    let reader = origin.serve(local().redis(redis)).await;
+
+    let mut read = std::pin::pin!(reader.get(&7));
+    assert!(futures_util::FutureExt::now_or_never(&mut read).is_none());
+    // The connection's task has the command, and no thread on which to send it.
+    std::thread::sleep(ms(700));
+    assert_eq!(value(read.await), Some(2));
+    assert_eq!((origin.loads(), reader.stats().redis_errors), (0, 0));
+    assert_idle([&*writer, &*reader]).await;
+}

@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Credentials;
 use super::fault::{Fault, unavailable};
+use super::lag::Lag;
 use crate::error::{BoxError, Error, ErrorKind, shielded_async};
 
 /// Exchanges that may wait to be written. The client's own default of 50 is soon reached.
@@ -55,6 +56,7 @@ pub(super) struct Connection {
     pub(super) client: MultiplexedConnection,
     driver: AbortOnDropHandle<()>,
     closed: CancellationToken,
+    pub(super) lag: Arc<Lag>,
 }
 
 impl Dialer {
@@ -135,11 +137,12 @@ impl Connection {
             MultiplexedConnection::new_with_config(&login, stream, config).await?;
         let closed = CancellationToken::new();
         let on_exit = closed.clone().drop_guard();
-        let driver = AbortOnDropHandle::new(tokio::spawn(async move {
+        let lag = Arc::<Lag>::default();
+        let driver = AbortOnDropHandle::new(tokio::spawn(lag.clone().measure(async move {
             let _on_exit = on_exit;
             driver.await;
-        }));
-        Ok(Self { client, driver, closed })
+        })));
+        Ok(Self { client, driver, closed, lag })
     }
 
     pub(super) async fn ask<T: FromRedisValue>(&self, cmd: &Cmd) -> Result<T, Fault> {

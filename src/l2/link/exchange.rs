@@ -165,9 +165,8 @@ async fn send(
         }));
     }
     let mut client = session.connection.client.clone();
-    let Ok(values) =
-        timeout_at(deadline, client.send_packed_commands(&pipeline, 0, pipeline.len())).await
-    else {
+    let replies = client.send_packed_commands(&pipeline, 0, pipeline.len());
+    let Some(values) = session.connection.lag.allow(deadline, replies).await else {
         session.probe.notify_one();
         return Err(Fault::timeout());
     };

@@ -13,6 +13,7 @@ mod exchange;
 mod fault;
 mod handle;
 mod hello;
+mod lag;
 mod net;
 mod node;
 mod offset;

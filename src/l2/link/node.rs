@@ -19,7 +19,7 @@ use super::hello::{Mode, Role, vet};
 use super::net::Net;
 use super::offset::{Offset, RedisTime};
 use super::{Settings, heartbeat, reconnect_pauses};
-use crate::clock::Time;
+use crate::clock::{Time, deadline_after};
 use crate::error::Error;
 
 /// Names a primary's history. It changes with a failover or a restart, either of which can lose
@@ -167,7 +167,9 @@ impl Session {
                 fault = self.connection.closed() => return Err(fault),
                 _ = tokio::time::timeout(heartbeat(), self.probe.notified()) => {}
             }
-            let offset = within(patience, read_clock(&self.connection)).await?;
+            let reading =
+                self.connection.lag.allow(deadline_after(patience), read_clock(&self.connection));
+            let offset = reading.await.ok_or_else(Fault::timeout)??;
             let now = Time::now();
             self.offset.store(self.offset().narrowed(now.since(measured), offset));
             measured = now;
