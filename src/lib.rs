@@ -97,6 +97,8 @@ mod manual {
     mod operating {}
     #[doc = include_str!("../docs/options.md")]
     mod options {}
+    #[doc = include_str!("../docs/performance.md")]
+    mod performance {}
     #[doc = include_str!("../docs/policies.md")]
     mod policies {}
     #[doc = include_str!("../docs/redis.md")]
