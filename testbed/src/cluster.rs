@@ -179,6 +179,23 @@ impl Cluster {
         .await;
     }
 
+    /// A slot's new owner outbids only the epochs that it has heard of. Were the old owner's higher,
+    /// its gossip would win the slot back, and the new owner would delete the keys.
+    async fn await_agreed_epochs(&self) {
+        eventually("the primaries agree on their epochs", || async {
+            let (mut own, mut highest_heard) = (Vec::new(), Vec::new());
+            for primary in self.primaries().await {
+                let info: redis::InfoDict = primary.run(&["CLUSTER", "INFO"]).await;
+                own.push(info.get::<u64>("cluster_my_epoch"));
+                highest_heard.push(info.get::<u64>("cluster_current_epoch"));
+            }
+            own.sort_unstable();
+            let distinct = own.is_sorted_by(|a, b| a < b);
+            distinct && highest_heard.iter().all(|epoch| *epoch == highest_heard[0])
+        })
+        .await;
+    }
+
     async fn await_promotion(&self, replica: &Server) {
         let leads = |it: &Member| it.port == replica.port() && !it.slots.is_empty();
         for node in self.running() {
@@ -226,6 +243,7 @@ impl Migration<'_> {
     /// Moves the remaining keys and hands the slot over.
     pub async fn finish(self) {
         while self.move_keys(1_000).await > 0 {}
+        self.cluster.await_agreed_epochs().await;
         let assign = format!("SETSLOT {} NODE {}", self.slot, id(self.to).await);
         // The new owner first, or clients would be sent back and forth.
         tell(self.to, &assign).await;
