@@ -223,6 +223,8 @@ async fn a_full_redis_serves_what_it_has_and_takes_invalidations() {
     let (server, origin) = (Server::start().await, Origin::default());
     let [a, b] = [(); 2].map(|()| origin.attach(shared(&server.url())));
     a.set(7, 5).await.unwrap();
+    // Redis 8.8 takes no new subscription once it is full.
+    b.ready().await.unwrap();
     server.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]).await;
     assert_eq!(b.get(&7).await.unwrap().unwrap().source(), Source::L2);
     assert_eq!(value(b.get(&8).await), Some(1));

@@ -50,7 +50,15 @@ async fn everything_works_at_each_stage_of_resharding() {
     assert_eq!((writer.stats().refused_commits, origin.loads()), (0, 5));
     exercise(link).await;
 
-    writer.set(102, 2).await.unwrap();
+    // That ended with a `clear`. A value that is set before its notice arrives is born dead.
+    for cache in [&writer, &reader] {
+        eventually("the clear is heard of", || async {
+            cache.get_cached(&103).await.unwrap().is_none()
+        })
+        .await;
+    }
+    writer.set_many([(101, 2), (102, 2)]).await.unwrap();
+    assert_eq!(read(&reader, 101).await, (2, Source::L2));
     for migration in migrations {
         migration.finish().await;
     }
