@@ -144,6 +144,8 @@ impl RedisBuilder {
 
     /// The most that a dead or frozen Redis can cost a call. Default: 200 ms.
     ///
+    /// Time in which an overloaded runtime does not run the connection's task is added, up to 2 s.
+    ///
     /// ```
     /// # use std::time::Duration;
     /// # use herdless::Redis;
