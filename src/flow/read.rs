@@ -8,9 +8,10 @@ use std::time::Duration;
 use super::job::Purpose;
 use super::plan::{Plan, Reload, Staleness, Tolerance, plan};
 use super::{AnyKey, AnyValue, Core, Means};
+use crate::clock::Time;
 use crate::entry::{Cached, Content, Freshness, Key, KeyHash, Source, Want};
 use crate::error::Error;
-use crate::l1::Seq;
+use crate::l1::{Entry, Seq, Standing};
 use crate::observe::Counter;
 
 pub(crate) type Answer<V> = Result<Option<Cached<V>>, Error>;
@@ -133,6 +134,13 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         }
     }
 
+    fn plan_for(&self, entry: &Entry<V>, standing: Standing, mode: Mode, now: Time) -> Plan {
+        match mode {
+            Mode::Reload => Plan::Fill,
+            _ => plan(entry, standing, self.tolerance(mode), &self.policy, now),
+        }
+    }
+
     pub(super) fn look<Q>(&self, hash: KeyHash, key: &Q, mode: Mode) -> Look<V>
     where
         K: Borrow<Q>,
@@ -142,12 +150,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let look = self.l1.inspect(hash, key, now, |entry, standing| {
             let claim =
                 |reload| (reload == Reload::IfDue && entry.claim_reload(now)).then_some(entry.born);
-            let plan = if mode == Mode::Reload {
-                Plan::Fill
-            } else {
-                plan(entry, standing, self.tolerance(mode), &self.policy, now)
-            };
-            Some(match plan {
+            Some(match self.plan_for(entry, standing, mode, now) {
                 Plan::Serve(reload) => {
                     Look::Answer(self.count_hit(entry.content.clone()), claim(reload))
                 }
@@ -179,8 +182,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     {
         let now = self.clock.now();
         self.l1.inspect(hash, key, now, |entry, standing| {
-            match plan(entry, standing, self.tolerance(mode), &self.policy, now) {
-                _ if mode == Mode::Reload => None,
+            match self.plan_for(entry, standing, mode, now) {
                 Plan::Serve(_) => Some(self.count_hit(entry.content.clone())),
                 Plan::ServeStale(why, _) => Some(self.count_stale(entry.content.clone(), why)),
                 Plan::Retry => {
