@@ -20,6 +20,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(2);
 pub(crate) struct Daemon<S>(RwLock<Option<Run<S>>>);
 
 struct Run<S> {
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     state: S,
     task: AbortOnDropHandle<()>,
     runtime: Id,
@@ -39,29 +40,25 @@ impl<S: Clone> Daemon<S> {
         Self(RwLock::new(None))
     }
 
-    /// The state of the running task, which `start` makes if there is none.
-    pub(crate) fn ensure<F>(&self, start: impl FnOnce() -> (S, F)) -> Result<S, Error>
+    /// Starts the task in the caller's runtime, unless it is running.
+    pub(crate) fn ensure<F>(&self, runtime: &Handle, start: impl FnOnce() -> (S, F))
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let runtime = runtime()?;
-        let serving = |slot: &Option<Run<S>>| {
-            slot.as_ref().filter(|run| run.serves(&runtime)).map(|run| run.state.clone())
-        };
-        if let Some(state) = serving(&self.0.read()) {
-            return Ok(state);
+        let running = |slot: &Option<Run<S>>| slot.as_ref().is_some_and(|run| run.serves(runtime));
+        if running(&self.0.read()) {
+            return;
         }
         let mut slot = self.0.write();
-        if let Some(state) = serving(&slot) {
-            return Ok(state);
+        if running(&slot) {
+            return;
         }
         let (state, work) = start();
         let pulse = Arc::new(AtomicTime::new(Time::now()));
         let task = AbortOnDropHandle::new(runtime.spawn(with_pulse(work, pulse.clone())));
-        let ended = slot.replace(Run { state: state.clone(), task, runtime: runtime.id(), pulse });
+        let ended = slot.replace(Run { state, task, runtime: runtime.id(), pulse });
         drop(slot);
         drop(ended);
-        Ok(state)
     }
 
     #[cfg(feature = "redis")]

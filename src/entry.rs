@@ -25,6 +25,42 @@ impl<K> Hash for Key<K> {
     }
 }
 
+impl<K> Key<K> {
+    pub(crate) fn borrowed(&self) -> KeyRef<'_, K> {
+        KeyRef { hash: self.hash, value: &self.value }
+    }
+}
+
+/// A key as the caller lent it, which is all that L1 needs to find an entry.
+pub(crate) struct KeyRef<'a, Q: ?Sized> {
+    pub(crate) hash: KeyHash,
+    pub(crate) value: &'a Q,
+}
+
+impl<Q: ?Sized> KeyRef<'_, Q> {
+    pub(crate) fn owned<K>(self) -> Key<K>
+    where
+        Q: ToOwned<Owned: Into<K>>,
+    {
+        Key { hash: self.hash, value: Arc::new(self.value.to_owned().into()) }
+    }
+}
+
+impl<Q: ?Sized> Clone for KeyRef<'_, Q> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<Q: ?Sized> Copy for KeyRef<'_, Q> {}
+
+impl<Q: ?Sized> Hash for KeyRef<'_, Q> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.hash.hash(state);
+    }
+}
+
 /// A value, shared by L1 and every caller who holds it.
 pub(crate) struct Item<V> {
     pub(crate) value: V,

@@ -3,42 +3,48 @@
 //! The first to join a key gets its [`Pilot`] and does the work; everyone gets an [`Arrival`].
 //! - The pilot frees the key's slot before it wakes anyone, so whoever retries starts anew.
 //! - A dropped pilot wakes its waiters with [`News::Abandoned`].
-//! - `Shared` wraps only a channel: a panic inside a `Shared` would wake no one.
 //! - Nothing is woken under a lock.
+//!
+//! `futures`' `Shared` would do, but it wakes the very task that finds it ready, which then costs
+//! that task a trip to the back of the run queue and the runtime a worker's wake-up.
 
 use std::borrow::Borrow;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
-use futures_channel::oneshot;
-use futures_util::FutureExt;
-use futures_util::future::Shared;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
-const SHARDS: usize = 32;
+const STRIPES: usize = 32;
 
 /// `T` is a flight's result. `M` is what its pilot and its waiters share meanwhile.
 pub(crate) struct Flights<K, T, M> {
-    shards: [Arc<Shard<K, T, M>>; SHARDS],
+    stripes: [Arc<Stripe<K, T, M>>; STRIPES],
     hasher: RandomState,
 }
 
-type Shard<K, T, M> = CachePadded<Mutex<HashMap<K, (Arrival<T>, Arc<M>)>>>;
+type Stripe<K, T, M> = CachePadded<Mutex<HashMap<K, (Arc<Board<T>>, Arc<M>)>>>;
 
 /// A waiter's end of a flight.
-#[derive(Clone)]
-pub(crate) struct Arrival<T>(Shared<oneshot::Receiver<Message<T>>>);
-
-#[derive(Clone)]
-enum Message<T> {
-    Landed(T),
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
-    Delayed(Delay, Arrival<T>),
+pub(crate) struct Arrival<T> {
+    board: Arc<Board<T>>,
+    delays_heard: usize,
 }
+
+/// Where the pilot posts its news, and then rings the bell.
+struct Board<T> {
+    delays: Mutex<Vec<Delay>>,
+    /// `None` inside if the flight was abandoned.
+    end: OnceLock<Option<T>>,
+    bell: Notify,
+}
+
+/// The pilot's end of the board. Dropping it ends the flight.
+struct Herald<T>(Arc<Board<T>>);
 
 pub(crate) enum News<T> {
     Landed(T),
@@ -64,39 +70,40 @@ pub(crate) struct Joined<K: Hash + Eq, T, M> {
 }
 
 pub(crate) struct Pilot<K: Hash + Eq, T, M> {
-    // Dropped in this order: the slot is free by the time that the sender wakes the waiters.
+    // Dropped in this order: the slot is free by the time that the herald wakes the waiters.
     slot: Slot<K, T, M>,
-    sender: oneshot::Sender<Message<T>>,
+    herald: Herald<T>,
 }
 
 struct Slot<K: Hash + Eq, T, M> {
-    shard: Arc<Shard<K, T, M>>,
+    stripe: Arc<Stripe<K, T, M>>,
     key: K,
     shared: Arc<M>,
 }
 
 impl<K: Hash + Eq + Clone, T: Clone, M: Default> Flights<K, T, M> {
     pub(crate) fn new() -> Self {
-        Self { shards: std::array::from_fn(|_| Arc::default()), hasher: RandomState::default() }
+        Self { stripes: std::array::from_fn(|_| Arc::default()), hasher: RandomState::default() }
     }
 
     pub(crate) fn join(&self, key: K) -> Joined<K, T, M> {
-        let shard = self.shard(&key);
-        let mut flights = shard.lock();
-        match flights.entry(key) {
+        let stripe = self.stripe(&key);
+        let (board, shared, pilot) = match stripe.lock().entry(key) {
             Entry::Occupied(flight) => {
-                let (arrival, shared) = flight.get().clone();
-                Joined { arrival, shared, pilot: None }
+                let (board, shared) = flight.get().clone();
+                (board, shared, None)
             }
             Entry::Vacant(vacancy) => {
-                let (sender, receiver) = oneshot::channel();
-                let (arrival, shared) = (Arrival(receiver.shared()), Arc::<M>::default());
+                let (delays, end, bell) = Default::default();
+                let (board, shared) = (Arc::new(Board { delays, end, bell }), Arc::<M>::default());
                 let key = vacancy.key().clone();
-                vacancy.insert((arrival.clone(), shared.clone()));
-                let slot = Slot { shard: shard.clone(), key, shared: shared.clone() };
-                Joined { arrival, shared, pilot: Some(Pilot { slot, sender }) }
+                vacancy.insert((board.clone(), shared.clone()));
+                let slot = Slot { stripe: stripe.clone(), key, shared: shared.clone() };
+                let herald = Herald(board.clone());
+                (board, shared, Some(Pilot { slot, herald }))
             }
-        }
+        };
+        Joined { arrival: Arrival { board, delays_heard: 0 }, shared, pilot }
     }
 
     /// The key's flight goes on for its waiters, and later callers start a new one.
@@ -104,34 +111,34 @@ impl<K: Hash + Eq + Clone, T: Clone, M: Default> Flights<K, T, M> {
     where
         K: Borrow<Q>,
     {
-        let detached = self.shard(key).lock().remove_entry(key);
+        let detached = self.stripe(key).lock().remove_entry(key);
         drop(detached);
     }
 
     /// Detaches the key's flight if it is still the one that shares `shared`.
     pub(crate) fn detach_this(&self, key: &K, shared: &Arc<M>) {
-        vacate(self.shard(key), key, shared);
+        vacate(self.stripe(key), key, shared);
     }
 
     pub(crate) fn detach_all(&self) {
-        for shard in &self.shards {
-            let detached = std::mem::take(&mut *shard.lock());
+        for stripe in &self.stripes {
+            let detached = std::mem::take(&mut *stripe.lock());
             drop(detached);
         }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.shards.iter().map(|shard| shard.lock().len()).sum()
+        self.stripes.iter().map(|stripe| stripe.lock().len()).sum()
     }
 
-    fn shard<Q: Hash + ?Sized>(&self, key: &Q) -> &Arc<Shard<K, T, M>> {
-        &self.shards[self.hasher.hash_one(key) as usize % SHARDS]
+    fn stripe<Q: Hash + ?Sized>(&self, key: &Q) -> &Arc<Stripe<K, T, M>> {
+        &self.stripes[self.hasher.hash_one(key) as usize % STRIPES]
     }
 }
 
 /// After a detach the slot may belong to a newer flight, which must stay.
-fn vacate<K: Hash + Eq, T, M>(shard: &Shard<K, T, M>, key: &K, shared: &Arc<M>) {
-    let mut flights = shard.lock();
+fn vacate<K: Hash + Eq, T, M>(stripe: &Stripe<K, T, M>, key: &K, shared: &Arc<M>) {
+    let mut flights = stripe.lock();
     let ours = flights.get(key).is_some_and(|(_, holder)| Arc::ptr_eq(holder, shared));
     let vacated = ours.then(|| flights.remove_entry(key));
     drop(flights);
@@ -140,7 +147,7 @@ fn vacate<K: Hash + Eq, T, M>(shard: &Shard<K, T, M>, key: &K, shared: &Arc<M>) 
 
 impl<K: Hash + Eq, T, M> Drop for Slot<K, T, M> {
     fn drop(&mut self) {
-        vacate(&self.shard, &self.key, &self.shared);
+        vacate(&self.stripe, &self.key, &self.shared);
     }
 }
 
@@ -155,28 +162,41 @@ impl<K: Hash + Eq, T: Clone, M> Pilot<K, T, M> {
 
     /// Gives [`News::Delayed`] to every waiter, present and future.
     #[cfg(feature = "redis")]
-    pub(crate) fn announce(&mut self, delay: Delay) {
-        let (sender, receiver) = oneshot::channel();
-        let sender = std::mem::replace(&mut self.sender, sender);
-        let _ = sender.send(Message::Delayed(delay, Arrival(receiver.shared())));
+    pub(crate) fn announce(&self, delay: Delay) {
+        self.herald.0.delays.lock().push(delay);
+        self.herald.0.bell.notify_waiters();
     }
 
     pub(crate) fn land(self, result: T) {
         drop(self.slot);
-        let _ = self.sender.send(Message::Landed(result));
+        let _ = self.herald.0.end.set(Some(result));
+    }
+}
+
+impl<T> Drop for Herald<T> {
+    fn drop(&mut self) {
+        self.0.end.get_or_init(|| None);
+        self.0.bell.notify_waiters();
     }
 }
 
 impl<T: Clone> Arrival<T> {
-    /// Safe to cancel. Not to be called again after `Landed` or `Abandoned`.
+    /// Safe to cancel.
     pub(crate) async fn news(&mut self) -> News<T> {
-        match (&mut self.0).await {
-            Ok(Message::Landed(result)) => News::Landed(result),
-            Ok(Message::Delayed(delay, rest)) => {
-                *self = rest;
-                News::Delayed(delay)
+        let board = &*self.board;
+        loop {
+            // Made before the board is read, so that no ring can fall between.
+            let rung = board.bell.notified();
+            // Read first and told last, so that no delay is missed.
+            let end = board.end.get();
+            if let Some(&delay) = board.delays.lock().get(self.delays_heard) {
+                self.delays_heard += 1;
+                return News::Delayed(delay);
             }
-            Err(oneshot::Canceled) => News::Abandoned,
+            if let Some(end) = end {
+                return end.clone().map_or(News::Abandoned, News::Landed);
+            }
+            rung.await;
         }
     }
 

@@ -82,7 +82,7 @@ fn a_detached_flight_leaves_its_successor_alone() {
 fn a_late_waiter_hears_the_delay_and_then_the_result() {
     exhaust(|| {
         let flights = Map::new();
-        let mut pilot = flights.join(KEY).pilot.unwrap();
+        let pilot = flights.join(KEY).pilot.unwrap();
         spawn(move || {
             pilot.announce(Delay::Setback);
             pilot.land(7);

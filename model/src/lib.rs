@@ -1,7 +1,7 @@
 //! Runs the library's own flight map, tickets and ledger under shuttle, which picks the schedule.
 //!
 //! Shuttle may switch threads at every lock and atomic, and treats all atomics as `SeqCst`. An
-//! operation of a `futures` channel counts as one step. A waiter that is never woken is a deadlock,
+//! operation of tokio's `Notify` counts as one step. A waiter that is never woken is a deadlock,
 //! which fails the model.
 
 #![cfg(test)]

@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, FuturesUnordered};
 
 use super::job::Purpose;
-use super::miss::Boarding;
+use super::plan::Reload;
 use super::read::{Look, Seen};
 use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
-use crate::entry::{Cached, Key, Want};
+use crate::entry::{Cached, Key};
 use crate::error::Error;
 use crate::origin::Loader;
 
@@ -64,10 +63,10 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let mut answers = G::with_capacity(keys.len());
         let mut rest = Vec::new();
         for key in keys {
-            let hash = self.l1.hash(&key);
-            match self.hit(hash, &key) {
+            let lent = self.l1.key_ref(&key);
+            match self.hit(lent) {
                 Some(hit) => answers.add(key, Ok(hit))?,
-                None => rest.push(Key { hash, value: Arc::new(key) }),
+                None => rest.push(Key { hash: lent.hash, value: Arc::new(key) }),
             }
         }
         if rest.is_empty() {
@@ -98,11 +97,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let mut answers = Vec::with_capacity(keys.len());
         let (mut misses, mut reloads) = (Vec::<Miss<K>>::new(), Vec::new());
         for key in keys {
-            match self.look(key.hash, &*key.value, Mode::Normal) {
-                Look::Answer(answer, reload) => {
-                    reloads.extend(reload.and_then(|born| {
-                        self.background_job(key.clone(), Want::Young(Duration::MAX), Some(born)).1
-                    }));
+            match self.look(key.borrowed(), Mode::Normal, Reload::IfDue) {
+                Look::Answer(answer, due) => {
+                    reloads.extend(due.and_then(|born| self.refresh_job(key.clone(), born)));
                     answers.push((key, Ok(answer)));
                 }
                 Look::Miss(seen) => match self.turns_away(&key, seen) {
@@ -130,14 +127,13 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             let mut jobs = Vec::with_capacity(misses.len());
             for (key, seen) in misses.drain(..) {
                 match self.board(&key, call, seen) {
-                    Boarding::Answered(answer) => answers.push((key, answer)),
-                    Boarding::Seated(seat, Some(job)) => {
-                        started.push((key, seat));
+                    Err(cycle) => answers.push((key, Err(cycle))),
+                    Ok((passenger, Some(job))) => {
+                        started.push((key, passenger));
                         jobs.push(job);
                     }
-                    Boarding::Seated(seat, None) => {
-                        joined.push(async move { (self.follow(&key, seat, call).await, key, seen) })
-                    }
+                    Ok((passenger, None)) => joined
+                        .push(async move { (self.follow(&key, passenger, call).await, key, seen) }),
                 }
             }
             self.launch(jobs, Ok(Means::Shared(loader.clone())), Purpose::Caller(call.deadline));
@@ -151,8 +147,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             }
         }
         // These flights run by themselves and the deadlines are fixed, so waiting in turn is no slower.
-        for (key, seat) in started {
-            let answer = self.follow_own(&key, seat, call).await;
+        for (key, passenger) in started {
+            let answer = self.follow_own(&key, passenger, call).await;
             answers.push((key, answer));
         }
     }

@@ -1,5 +1,8 @@
 //! One key's part in a fill, and the ways in which it ends.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::{AnyKey, AnyValue, Core};
@@ -36,6 +39,9 @@ pub(crate) enum Means<K, V> {
     Once(Load<V>),
     Shared(Loader<K, V>),
 }
+
+/// A job that has its ticket, and may read or load its value.
+pub(super) type Begun<K, V> = (Job<K, V>, Ticket);
 
 /// A job that has its value from the origin.
 pub(super) struct Loaded<K: AnyKey, V> {
@@ -85,6 +91,11 @@ impl<K: AnyKey, V> Job<K, V> {
     pub(super) fn key(&self) -> &Key<K> {
         self.pilot.key()
     }
+
+    /// Those who wait for it, as the origin takes them.
+    pub(super) fn demand(&self) -> &[Arc<Demand>] {
+        std::slice::from_ref(self.pilot.shared())
+    }
 }
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
@@ -101,23 +112,28 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         (joined.arrival, job)
     }
 
+    /// The job of reloading an entry that has fallen due, unless its key has a flight already.
+    pub(super) fn refresh_job(&self, key: Key<K>, due: Seq) -> Option<Job<K, V>> {
+        self.background_job(key, Want::Young(Duration::MAX), Some(due)).1
+    }
+
     pub(super) fn count_expiry(&self, job: &Job<K, V>) {
         if job.seen.is_some() {
             let (key, now) = (job.key(), self.clock.now());
-            let expired = self.l1.inspect(key.hash, &*key.value, now, |entry, _| {
-                Some(now >= entry.deadlines.fresh_until)
-            });
+            let expired = self
+                .l1
+                .inspect(key.borrowed(), now, |entry, _| Some(now >= entry.deadlines.fresh_until));
             self.observer.counters.add(Counter::ExpiredFills, (expired == Some(true)).into());
         }
     }
 
     /// Takes a ticket, unless L1 has been filled since the job's caller looked, which ends the job.
     /// The ticket comes first, so a `set` either shows here or revokes it.
-    pub(super) fn begin(&self, job: Job<K, V>) -> Option<(Job<K, V>, Ticket)> {
+    pub(super) fn begin(&self, job: Job<K, V>) -> Option<Begun<K, V>> {
         let key = job.key();
         let ticket = self.l1.ticket(key.hash);
         let now = self.clock.now();
-        let filled = self.l1.inspect(key.hash, &*key.value, now, |entry, standing| {
+        let filled = self.l1.inspect(key.borrowed(), now, |entry, standing| {
             let new = Some(entry.born) != job.seen && standing != Standing::Unverified;
             let will_do = now < entry.hit_until && now < job.want.met_until(&entry.deadlines);
             (new && will_do)
@@ -173,7 +189,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// The error is not cached, but reloads of the entry that covers for it back off.
     pub(super) fn fail(&self, job: Job<K, V>, error: Error) {
         let (key, now) = (job.key(), self.clock.now());
-        self.l1.inspect(key.hash, &*key.value, now, |entry, _| {
+        self.l1.inspect(key.borrowed(), now, |entry, _| {
             entry.note_failed_reload(now);
             Some(())
         });

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::job::{Job, Outcome, Purpose};
+use super::job::{Filled, Job, Outcome, Purpose};
 use super::plan::{Staleness, Tolerance, may_stand_in};
 use super::read::{Seen, answer};
 use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
 use crate::clock::deadline_after;
 use crate::entry::{Cached, Freshness, Item, Key, Source, Want};
 use crate::error::{Error, ErrorKind, shielded};
-use crate::flight::{Arrival, Delay, News};
+use crate::flight::{Arrival, Delay, Joined, News};
 use crate::l1::{Seq, Standing, Validity};
 use crate::observe::Counter;
 use crate::origin::{Demand, NestedWait};
@@ -30,18 +30,15 @@ pub(super) struct Call {
     pub(super) deadline: Instant,
 }
 
-/// A caller's place on a flight.
-pub(super) struct Seat<V> {
+/// A caller who waits for a flight.
+pub(super) struct Passenger<V> {
     arrival: Arrival<Outcome<V>>,
     demand: Arc<Demand>,
     _nested: Option<NestedWait>,
 }
 
-pub(super) enum Boarding<K: AnyKey, V> {
-    Answered(Answer<V>),
-    /// With the job, for the caller who is to start the flight.
-    Seated(Seat<V>, Option<Job<K, V>>),
-}
+/// With the job, for the caller who is to start the flight.
+type Boarded<K, V> = (Passenger<V>, Option<Job<K, V>>);
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     pub(super) async fn miss(
@@ -58,27 +55,26 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             return Ok(None);
         }
         let call = self.call(mode);
-        loop {
-            match self.board(&key, &call, seen) {
-                Boarding::Answered(answer) => return answer,
-                Boarding::Seated(seat, Some(job)) => {
-                    self.launch(vec![job], means(), Purpose::Caller(call.deadline));
-                    return self.follow_own(&key, seat, &call).await;
+        let first = loop {
+            let passenger = match self.board(&key, &call, seen)? {
+                (passenger, None) => passenger,
+                (passenger, Some(job)) => {
+                    self.launch([job], means(), Purpose::Caller(call.deadline));
+                    break passenger;
                 }
-                Boarding::Seated(seat, None) => {
-                    if let Some(answer) = self.follow(&key, seat, &call).await {
-                        return answer;
-                    }
-                }
+            };
+            if let Some(answer) = self.follow(&key, passenger, &call).await {
+                return answer;
             }
-        }
+        };
+        self.follow_own(&key, first, &call).await
     }
 
     /// The value that stands in for a failed or slow fill. It is looked up anew, and not kept from
     /// the start of the call, so that an invalidated value never does.
     pub(super) fn stand_in(&self, key: &Key<K>, call: &Call, why: Staleness) -> Option<Cached<V>> {
         let now = self.clock.now();
-        self.l1.inspect(key.hash, &*key.value, now, |entry, standing| {
+        self.l1.inspect(key.borrowed(), now, |entry, standing| {
             // What was loaded during this call is not stale to it, even with the link down.
             let current = standing == Standing::Current
                 || (standing == Standing::CutOff && entry.born > call.arrived);
@@ -119,31 +115,31 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         Call { mode, arrived: self.l1.now(), soft_deadline, deadline }
     }
 
-    pub(super) fn board(&self, key: &Key<K>, call: &Call, seen: Option<Seen>) -> Boarding<K, V> {
-        let joined = self.work.flights.join(key.clone());
-        let nested = match joined.shared.add_caller() {
-            Ok(nested) => nested,
-            Err(cycle) => return Boarding::Answered(Err(cycle)),
-        };
+    /// Fails if the caller is a loader that the flight is itself waiting for.
+    pub(super) fn board(
+        &self,
+        key: &Key<K>,
+        call: &Call,
+        seen: Option<Seen>,
+    ) -> Result<Boarded<K, V>, Error> {
+        let Joined { arrival, shared: demand, pilot } = self.work.flights.join(key.clone());
+        let _nested = demand.add_caller()?;
         let want = if call.mode == Mode::Reload { Want::Reload } else { Want::Fresh };
-        let job = joined.pilot.map(|pilot| Job::new(pilot, want, seen.map(|seen| seen.born)));
+        let job = pilot.map(|pilot| Job::new(pilot, want, seen.map(|seen| seen.born)));
         if job.is_none() {
             self.observer.count(Counter::MergedCallers);
         }
-        Boarding::Seated(
-            Seat { arrival: joined.arrival, demand: joined.shared, _nested: nested },
-            job,
-        )
+        Ok((Passenger { arrival, demand, _nested }, job))
     }
 
     /// Waits for a flight that this call started. If that dies, starting another would fare no better.
     pub(super) async fn follow_own(
         self: &Arc<Self>,
         key: &Key<K>,
-        seat: Seat<V>,
+        passenger: Passenger<V>,
         call: &Call,
     ) -> Answer<V> {
-        self.follow(key, seat, call)
+        self.follow(key, passenger, call)
             .await
             .unwrap_or_else(|| self.recover(key, call, Error::interrupted()))
     }
@@ -152,41 +148,28 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     pub(super) async fn follow(
         self: &Arc<Self>,
         key: &Key<K>,
-        mut seat: Seat<V>,
+        mut passenger: Passenger<V>,
         call: &Call,
     ) -> Option<Answer<V>> {
         let (mut until, last) = (call.soft_deadline, call.deadline + GRACE);
         loop {
-            let stand_in = match timeout_at(until, seat.arrival.news()).await {
-                Ok(News::Landed(Ok(filled))) => {
-                    let content = filled.record.content;
-                    let began_later = filled.began > call.arrived;
-                    let will_do = match call.mode {
-                        Mode::Reload => began_later && filled.want == Want::Reload,
-                        // Invalidating a tag or a gap in the link detaches no flight.
-                        _ => {
-                            began_later
-                                || (filled.kept
-                                    && self.l1.judge(filled.began, &content) == Validity::Valid)
-                        }
-                    };
-                    return match will_do {
-                        true => Some(Ok(answer(content, filled.source, Freshness::Fresh))),
-                        false => self.go_round(key, call),
-                    };
+            let stand_in = match timeout_at(until, passenger.arrival.news()).await {
+                Ok(News::Landed(Ok(filled))) if self.will_do(&filled, call) => {
+                    let Filled { record, source, .. } = filled;
+                    return Some(Ok(answer(record.content, source, Freshness::Fresh)));
                 }
+                Ok(News::Landed(Ok(_)) | News::Abandoned) => return self.go_round(key, call),
                 Ok(News::Landed(Err(error))) => return Some(self.recover(key, call, error)),
-                Ok(News::Abandoned) => return self.go_round(key, call),
                 Ok(News::Delayed(Delay::Setback)) => {
                     // A fresh one is this very flight's, which is about to land.
                     self.stand_in(key, call, Staleness::RedisDown).filter(Cached::is_stale)
                 }
                 Ok(News::Delayed(Delay::Progress)) => {
                     until = call.soft_deadline;
-                    self.serve_now(key.hash, &*key.value, call.mode).flatten()
+                    self.serve_now(key.borrowed(), call.mode).flatten()
                 }
                 Err(_) if until == last => {
-                    self.work.flights.detach_this(key, &seat.demand);
+                    self.work.flights.detach_this(key, &passenger.demand);
                     return Some(self.recover(key, call, Error::timeout()));
                 }
                 Err(_) => {
@@ -197,6 +180,16 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             if stand_in.is_some() {
                 return Some(Ok(stand_in));
             }
+        }
+    }
+
+    fn will_do(&self, filled: &Filled<V>, call: &Call) -> bool {
+        let began_later = filled.began > call.arrived;
+        // Invalidating a tag or a gap in the link detaches no flight.
+        let still_valid = || self.l1.judge(filled.began, &filled.record.content) == Validity::Valid;
+        match call.mode {
+            Mode::Reload => began_later && filled.want == Want::Reload,
+            Mode::Normal | Mode::Strict => began_later || (filled.kept && still_valid()),
         }
     }
 

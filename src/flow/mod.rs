@@ -1,19 +1,18 @@
 //! What happens, in order. This is the only module that knows of all the parts.
 
 mod batch;
-#[cfg(feature = "redis")]
-mod eager;
 mod fill;
+mod filter;
 mod job;
-#[cfg(feature = "redis")]
-mod lobby;
 mod miss;
 mod plan;
 mod read;
 #[cfg(feature = "redis")]
 mod shared;
+mod shutdown;
 mod upkeep;
 mod warm;
+mod warm_up;
 mod watch;
 mod write;
 
@@ -25,9 +24,9 @@ use std::time::Duration;
 pub(crate) use self::job::Means;
 use self::job::Outcome;
 pub(crate) use self::read::{Answer, Mode};
-pub use self::upkeep::{Shutdown, Undelivered};
+pub use self::shutdown::{Shutdown, Undelivered};
 use self::warm::WarmKeys;
-pub use self::warm::WarmUp;
+pub use self::warm_up::WarmUp;
 pub(crate) use self::write::Write;
 use crate::clock::Clock;
 use crate::daemon::Daemon;
@@ -72,9 +71,7 @@ pub(crate) struct Work<K, V> {
     flights: Flights<Key<K>, Outcome<V>, Demand>,
     warm: Arc<WarmKeys<K>>,
     #[cfg(feature = "redis")]
-    claims: lobby::Lobby,
-    #[cfg(feature = "redis")]
-    commits: lobby::Lobby,
+    lobbies: shared::Lobbies,
     upkeep: Daemon<()>,
     closed: AtomicBool,
 }
@@ -85,9 +82,7 @@ impl<K: AnyKey, V: AnyValue> Work<K, V> {
             flights: Flights::new(),
             warm: Arc::new(WarmKeys::new()),
             #[cfg(feature = "redis")]
-            claims: lobby::Lobby::default(),
-            #[cfg(feature = "redis")]
-            commits: lobby::Lobby::default(),
+            lobbies: shared::Lobbies::default(),
             upkeep: Daemon::new(),
             closed: AtomicBool::new(false),
         }
@@ -134,11 +129,14 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             .map_or(Ok(true), |accepts| shielded("the key validator", || accepts(key)))
     }
 
+    fn validate(&self, key: &K) -> Result<(), Error> {
+        let refusal = || Error::new(ErrorKind::InvalidKey, "the key validator refused the key");
+        self.accepts(key)?.then_some(()).ok_or_else(refusal)
+    }
+
     /// Refuses a key that could never be filled.
     fn check_key(&self, key: &K) -> Result<(), Error> {
-        if !self.accepts(key)? {
-            return Err(Error::new(ErrorKind::InvalidKey, "the key validator refused the key"));
-        }
+        self.validate(key)?;
         #[cfg(feature = "redis")]
         self.l2.as_ref().map(|l2| l2.address(key)).transpose()?;
         Ok(())

@@ -3,15 +3,13 @@
 use std::borrow::Borrow;
 use std::hash::Hash;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::job::Purpose;
 use super::plan::{Plan, Reload, Staleness, Tolerance, plan};
 use super::{AnyKey, AnyValue, Core, Means};
-use crate::clock::Time;
-use crate::entry::{Cached, Content, Freshness, Key, KeyHash, Source, Want};
+use crate::entry::{Cached, Content, Freshness, KeyRef, Source};
 use crate::error::Error;
-use crate::l1::{Entry, Seq, Standing};
+use crate::l1::Seq;
 use crate::observe::Counter;
 
 pub(crate) type Answer<V> = Result<Option<Cached<V>>, Error>;
@@ -52,13 +50,13 @@ pub(super) fn answer<V>(
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// The path that nearly every read takes. It allocates nothing and takes no lock.
     #[inline]
-    pub(crate) fn hit<Q>(&self, hash: KeyHash, key: &Q) -> Option<Option<Cached<V>>>
+    pub(crate) fn hit<Q>(&self, key: KeyRef<'_, Q>) -> Option<Option<Cached<V>>>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let content = self.l1.hit(hash, key, self.clock.now());
-        self.observer.read(hash, content.as_ref().map(hit_counter));
+        let content = self.l1.hit(key, self.clock.now());
+        self.observer.read(key.hash, content.as_ref().map(hit_counter));
         Some(answer(content?, Source::L1, Freshness::Fresh))
     }
 
@@ -79,26 +77,24 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
     {
-        let hash = self.l1.hash(key);
+        let key = self.l1.key_ref(key);
         if mode != Mode::Reload
-            && let Some(hit) = self.hit(hash, key)
+            && let Some(hit) = self.hit(key)
         {
             return Ok(hit);
         }
-        let owned = || Key { hash, value: Arc::new(key.to_owned().into()) };
-        let seen = match self.start().map(|()| self.look(hash, key, mode))? {
-            Look::Answer(answer, reload) => {
-                if let Some(job) = reload.and_then(|born| {
-                    self.background_job(owned(), Want::Young(Duration::MAX), Some(born)).1
-                }) {
-                    self.launch(vec![job], means(), Purpose::Background);
+        self.start()?;
+        let seen = match self.look(key, mode, Reload::IfDue) {
+            Look::Answer(answer, due) => {
+                if let Some(job) = due.and_then(|born| self.refresh_job(key.owned(), born)) {
+                    self.launch([job], means(), Purpose::Background);
                 }
                 return Ok(answer);
             }
             Look::Miss(seen) => seen,
         };
         // Boxed, so that the future of a hit stays small.
-        Box::pin(self.miss(owned(), mode, seen, means)).await
+        Box::pin(self.miss(key.owned(), mode, seen, means)).await
     }
 
     /// A read that never loads, and never waits for a load.
@@ -107,15 +103,15 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
     {
-        let hash = self.l1.hash(key);
-        if let Some(hit) = self.hit(hash, key) {
+        let key = self.l1.key_ref(key);
+        if let Some(hit) = self.hit(key) {
             return Ok(hit);
         }
         self.start()?;
-        if let Some(answer) = self.serve_now(hash, key, Mode::Normal) {
+        if let Some(answer) = self.serve_now(key, Mode::Normal) {
             return Ok(answer);
         }
-        let key = Key { hash, value: Arc::new(key.to_owned().into()) };
+        let key = key.owned();
         if self.turns_away(&key, None)? {
             return Ok(None);
         }
@@ -134,33 +130,27 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         }
     }
 
-    fn plan_for(&self, entry: &Entry<V>, standing: Standing, mode: Mode, now: Time) -> Plan {
-        match mode {
-            Mode::Reload => Plan::Fill,
-            _ => plan(entry, standing, self.tolerance(mode), &self.policy, now),
-        }
-    }
-
-    pub(super) fn look<Q>(&self, hash: KeyHash, key: &Q, mode: Mode) -> Look<V>
+    /// With [`Reload::IfDue`], the caller undertakes to start any reload that it is given.
+    pub(super) fn look<Q>(&self, key: KeyRef<'_, Q>, mode: Mode, reload: Reload) -> Look<V>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
         let now = self.clock.now();
-        let look = self.l1.inspect(hash, key, now, |entry, standing| {
-            let claim =
-                |reload| (reload == Reload::IfDue && entry.claim_reload(now)).then_some(entry.born);
-            Some(match self.plan_for(entry, standing, mode, now) {
-                Plan::Serve(reload) => {
-                    Look::Answer(self.count_hit(entry.content.clone()), claim(reload))
-                }
-                Plan::ServeStale(why, reload) => {
-                    Look::Answer(self.count_stale(entry.content.clone(), why), claim(reload))
-                }
-                Plan::Retry if !entry.claim_reload(now) => Look::Answer(
-                    self.count_stale(entry.content.clone(), Staleness::OriginFailed),
-                    None,
-                ),
+        let look = self.l1.inspect(key, now, |entry, standing| {
+            let plan = match mode {
+                Mode::Reload => Plan::Fill,
+                _ => plan(entry, standing, self.tolerance(mode), &self.policy, now),
+            };
+            let claim = || reload == Reload::IfDue && entry.claim_reload(now);
+            let answer = |answer, reload| {
+                Look::Answer(answer, (reload == Reload::IfDue && claim()).then_some(entry.born))
+            };
+            let stale = |why| self.count_stale(entry.content.clone(), why);
+            Some(match plan {
+                Plan::Serve(reload) => answer(self.count_hit(entry.content.clone()), reload),
+                Plan::ServeStale(why, reload) => answer(stale(why), reload),
+                Plan::Retry if !claim() => answer(stale(Staleness::OriginFailed), Reload::No),
                 Plan::Retry | Plan::Fill => {
                     Look::Miss(Some(Seen { born: entry.born, has_value: entry.content.is_some() }))
                 }
@@ -169,28 +159,16 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         look.unwrap_or(Look::Miss(None))
     }
 
-    /// [`Self::look`] for a caller who will start no reload, and so must claim none.
-    pub(super) fn serve_now<Q>(
-        &self,
-        hash: KeyHash,
-        key: &Q,
-        mode: Mode,
-    ) -> Option<Option<Cached<V>>>
+    /// [`Self::look`] for a caller who will start no reload.
+    pub(super) fn serve_now<Q>(&self, key: KeyRef<'_, Q>, mode: Mode) -> Option<Option<Cached<V>>>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        let now = self.clock.now();
-        self.l1.inspect(hash, key, now, |entry, standing| {
-            match self.plan_for(entry, standing, mode, now) {
-                Plan::Serve(_) => Some(self.count_hit(entry.content.clone())),
-                Plan::ServeStale(why, _) => Some(self.count_stale(entry.content.clone(), why)),
-                Plan::Retry => {
-                    Some(self.count_stale(entry.content.clone(), Staleness::OriginFailed))
-                }
-                Plan::Fill => None,
-            }
-        })
+        match self.look(key, mode, Reload::No) {
+            Look::Answer(answer, _) => Some(answer),
+            Look::Miss(_) => None,
+        }
     }
 
     pub(super) fn count_stale(&self, content: Content<V>, why: Staleness) -> Option<Cached<V>> {

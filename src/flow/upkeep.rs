@@ -1,8 +1,7 @@
-//! A cache's background tasks, from its first call to its shutdown.
+//! A cache's background tasks, which start with its first call.
 //!
 //! They hold the cache only weakly, and end when its last handle and its last fill are gone.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,77 +9,12 @@ use tokio::task::JoinSet;
 
 use super::{AnyKey, AnyValue, Core};
 use crate::clock::Time;
-use crate::error::{Error, shielded_async};
-use crate::guard::Bloom;
-use crate::observe::Event;
-use crate::policy::reload_pause;
+use crate::daemon::runtime;
+use crate::error::Error;
 
 pub(super) const TICK: Duration = Duration::from_secs(1);
 /// A sweep visits every entry, so a large cache sweeps less often.
 const SWEEP_PAUSE_PER_ENTRY: Duration = Duration::from_micros(20);
-const FILTER_POLL: Duration = Duration::from_millis(50);
-
-/// What [`shutdown`](crate::Cache::shutdown) could not finish.
-///
-/// ```
-/// # use herdless::{Cache, Redis};
-/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
-/// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
-/// let report = names.shutdown().await;
-/// if !report.undelivered.is_empty() {
-///     eprintln!("{} invalidations never reached Redis", report.undelivered.len());
-/// }
-/// # Ok(()) }
-/// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Shutdown<K> {
-    /// Invalidations that never reached Redis. Other instances may serve the old values until
-    /// those expire.
-    pub undelivered: Vec<Undelivered<K>>,
-    /// Leases that could not be released. They lapse by themselves.
-    pub unreleased_leases: usize,
-}
-
-impl<K> Shutdown<K> {
-    /// True if nothing was left undone.
-    ///
-    /// ```
-    /// # use herdless::Cache;
-    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
-    /// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
-    /// assert!(names.shutdown().await.is_clean());
-    /// # Ok(()) }
-    /// ```
-    pub fn is_clean(&self) -> bool {
-        self.undelivered.is_empty() && self.unreleased_leases == 0
-    }
-}
-
-/// An invalidation that never reached Redis.
-///
-/// ```
-/// # use herdless::{Cache, Undelivered};
-/// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
-/// # let names: Cache<u64, &str> = Cache::builder("names").build()?;
-/// for write in names.shutdown().await.undelivered {
-///     match write {
-///         Undelivered::Key(id) => eprintln!("invalidate {id}"),
-///         Undelivered::Tag(tag) => eprintln!("invalidate the tag {tag}"),
-///         Undelivered::All => eprintln!("clear the cache"),
-///     }
-/// }
-/// # Ok(()) }
-/// ```
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Undelivered<K> {
-    /// A `set` or an `invalidate` of this key.
-    Key(K),
-    /// An `invalidate_tag`.
-    Tag(String),
-    /// A `clear`, or more writes than the queue holds.
-    All,
-}
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// Makes sure that the background tasks are running. Every call that is not a hit does.
@@ -88,10 +22,11 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         if self.is_closed() {
             return Err(Error::shut_down());
         }
-        self.work.upkeep.ensure(|| ((), Self::run_tasks(Arc::downgrade(self))))?;
+        let runtime = runtime()?;
+        self.work.upkeep.ensure(&runtime, || ((), Self::run_tasks(Arc::downgrade(self))));
         #[cfg(feature = "redis")]
         if let Some(l2) = &self.l2 {
-            l2.space.start()?;
+            l2.space.start(&runtime);
         }
         Ok(())
     }
@@ -137,84 +72,5 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 swept = Time::now();
             }
         }
-    }
-
-    async fn tend_filter(weak: Weak<Self>, bloom: Arc<Bloom<K>>) {
-        let mut failures = 0_u8;
-        loop {
-            let turn = bloom.turn_to_rebuild().await;
-            let Some(core) = weak.upgrade() else { return };
-            let now = core.clock.now();
-            // Subscribed before streaming, or an announcement could fall between the two.
-            let rebuild = (core.l1.is_live(now) && bloom.is_due(now))
-                .then(|| core.stream_into(bloom.clone()));
-            drop(core);
-            let mut pause = FILTER_POLL;
-            if let Some(rebuild) = rebuild {
-                let started = Time::now();
-                failures = if rebuild.await.is_ok() { 0 } else { failures.saturating_add(1) };
-                // However often the link flaps, the origin streams for at most half of the time.
-                let rest = if failures == 0 {
-                    (bloom.max_age() / 4).min(TICK)
-                } else {
-                    reload_pause(failures)
-                };
-                pause = Time::now().since(started).max(rest);
-            }
-            drop(turn);
-            tokio::time::sleep(pause).await;
-        }
-    }
-
-    /// The future does not keep the cache alive, since the stream may take long.
-    fn stream_into(
-        &self,
-        bloom: Arc<Bloom<K>>,
-    ) -> impl Future<Output = Result<(), Error>> + use<K, V> {
-        let (now, hash, observer) = (self.clock.now(), self.l1.hasher(), self.observer.clone());
-        async move {
-            let rebuilt = shielded_async("the Bloom filter's key stream", bloom.rebuild(now, hash))
-                .await
-                .and_then(|rebuilt| rebuilt);
-            rebuilt.inspect_err(|error| {
-                observer.emit(Event::FilterRebuildFailed { error: error.clone() })
-            })
-        }
-    }
-
-    pub(crate) async fn rebuild_filter(self: &Arc<Self>) -> Result<(), Error> {
-        let bloom = self
-            .bloom
-            .as_ref()
-            .ok_or_else(|| Error::option("bloom_filter", "is not set on this cache"))?;
-        let _turn = bloom.turn_to_rebuild().await;
-        self.start()?;
-        // With Redis down the filter is built all the same, and rebuilt when the link is back.
-        let _ = self.ready().await;
-        self.stream_into(bloom.clone()).await
-    }
-
-    pub(crate) async fn shutdown(&self) -> Shutdown<K> {
-        self.work.closed.store(true, Ordering::Release);
-        self.l1.set_live_until(Time::LONG_AGO);
-        self.l1.clear();
-        self.work.upkeep.stop();
-        #[cfg(feature = "redis")]
-        if let Some(l2) = &self.l2 {
-            use crate::l2::Target;
-            let (targets, unreleased_leases) = l2.space.close().await;
-            let describe = |target| match target {
-                Target::Key(address) => {
-                    l2.key_at(&address).map_or(Undelivered::All, Undelivered::Key)
-                }
-                Target::Tag(tag) => Undelivered::Tag(tag),
-                Target::All => Undelivered::All,
-            };
-            return Shutdown {
-                undelivered: targets.into_iter().map(describe).collect(),
-                unreleased_leases,
-            };
-        }
-        Shutdown { undelivered: Vec::new(), unreleased_leases: 0 }
     }
 }

@@ -30,7 +30,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     pub(crate) fn hot_keys(&self, count: usize) -> Vec<HotKey<K>> {
         let now = self.clock.now();
         let describe = |(key, reads_per_second): (Key<K>, f64)| {
-            let held = self.l1.inspect(key.hash, &*key.value, now, |entry, _| {
+            let held = self.l1.inspect(key.borrowed(), now, |entry, _| {
                 Some((entry.load_time(), entry.deadlines.fresh_until.since(now)))
             });
             let (load_time, expires_in) = held.unzip();
@@ -89,8 +89,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 self.will_expire(entry, is_warm, now)
                     .then(|| (entry.born, entry.deadlines.fresh_until.since(now)))
             };
-            let Some((born, expires_in)) = self.l1.inspect(key.hash, &*key.value, now, doomed)
-            else {
+            let Some((born, expires_in)) = self.l1.inspect(key.borrowed(), now, doomed) else {
                 continue;
             };
             if !warned.contains(&born) {

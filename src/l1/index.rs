@@ -18,7 +18,7 @@ use papaya::{Equivalent, Guard};
 use super::Entry;
 use super::ledger::Seq;
 use crate::clock::{AtomicTime, Time};
-use crate::entry::{Key, KeyHash};
+use crate::entry::{Key, KeyHash, KeyRef};
 use crate::error::shielded;
 
 /// moka hears of reads for this many rounds of upkeep after it last evicted for size.
@@ -61,8 +61,6 @@ struct Seated<K> {
     key: K,
 }
 
-struct Probe<'a, Q: ?Sized>(KeyHash, &'a Q);
-
 impl<K, V> Index<K, V>
 where
     K: Hash + Eq + Clone + Send + Sync + 'static,
@@ -102,8 +100,7 @@ where
     #[inline]
     pub(super) fn find<Q, T>(
         &self,
-        hash: KeyHash,
-        key: &Q,
+        key: KeyRef<'_, Q>,
         read_at: Option<Time>,
         look: impl FnOnce(&Entry<V>) -> Option<T>,
     ) -> Option<T>
@@ -112,7 +109,7 @@ where
         Q: Eq + ?Sized,
     {
         let guard = self.shared.map.guard();
-        let (seated, entry) = self.shared.map.get_key_value(&Probe(hash, key), &guard)?;
+        let (seated, entry) = self.shared.map.get_key_value(&key, &guard)?;
         if let Some(now) = read_at
             && self.is_evicting()
         {
@@ -126,7 +123,7 @@ where
     }
 
     #[inline]
-    fn is_evicting(&self) -> bool {
+    pub(super) fn is_evicting(&self) -> bool {
         self.shared.pressure.load(Ordering::Relaxed) > 0
     }
 
@@ -143,7 +140,7 @@ where
     pub(super) fn insert(&self, key: &Key<K>, entry: Entry<V>, weight: Option<u32>) {
         let map = self.shared.map.pin();
         let seats = self.seats(&entry);
-        let (seat, seat_fits) = match map.get_key_value(&Probe(key.hash, &*key.value)) {
+        let (seat, seat_fits) = match map.get_key_value(&key.borrowed()) {
             Some((seated, old)) if std::ptr::eq(self.seats(old), seats) => {
                 (seated.seat, weight.is_none())
             }
@@ -169,9 +166,9 @@ where
         }
     }
 
-    pub(super) fn remove_if(&self, hash: KeyHash, key: &K, doomed: impl FnOnce(&Entry<V>) -> bool) {
+    pub(super) fn remove_if(&self, key: KeyRef<'_, K>, doomed: impl FnOnce(&Entry<V>) -> bool) {
         let map = self.shared.map.pin();
-        if let Some((seated, entry)) = map.get_key_value(&Probe(hash, key))
+        if let Some((seated, entry)) = map.get_key_value(&key)
             && doomed(entry)
         {
             self.unseat(seated.seat, entry);
@@ -199,10 +196,10 @@ where
     }
 
     /// Visits every entry, and lets other tasks run now and then.
-    pub(super) async fn scan(&self, mut visit: impl FnMut(KeyHash, &K, &Entry<V>)) {
+    pub(super) async fn scan(&self, mut visit: impl FnMut(KeyRef<'_, K>, &Entry<V>)) {
         let map = self.shared.map.pin_owned();
         for (position, (seated, entry)) in map.iter().enumerate() {
-            visit(seated.seat.hash, &seated.key, entry);
+            visit(KeyRef { hash: seated.seat.hash, value: &seated.key }, entry);
             if position % 128 == 127 {
                 tokio::task::yield_now().await;
             }
@@ -282,16 +279,9 @@ impl<K: Eq> PartialEq for Seated<K> {
 
 impl<K: Eq> Eq for Seated<K> {}
 
-impl<Q: ?Sized> Hash for Probe<'_, Q> {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.hash(state);
-    }
-}
-
-impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<Seated<K>> for Probe<'_, Q> {
+impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<Seated<K>> for KeyRef<'_, Q> {
     #[inline]
     fn equivalent(&self, seated: &Seated<K>) -> bool {
-        self.1 == seated.key.borrow()
+        self.value == seated.key.borrow()
     }
 }

@@ -4,6 +4,8 @@
 //! [ledger] has nothing against it, and the link has recently proved that notices arrive.
 //! Values come in by [`Ticket`], so none can overtake an invalidation.
 
+#[cfg(feature = "redis")]
+mod doorkeeper;
 mod index;
 mod ledger;
 mod tickets;
@@ -24,7 +26,7 @@ pub(crate) use self::ledger::{Seq, Validity};
 pub(crate) use self::tickets::Ticket;
 use self::tickets::Tickets;
 use crate::clock::{AtomicTime, Time};
-use crate::entry::{Content, Deadlines, Key, KeyHash, Record, tags_of};
+use crate::entry::{Content, Deadlines, Key, KeyHash, KeyRef, Record, tags_of};
 use crate::policy::reload_pause;
 
 pub(crate) struct L1<K, V> {
@@ -34,6 +36,8 @@ pub(crate) struct L1<K, V> {
     live_until: AtomicTime,
     ledger: Ledger,
     tickets: Tickets,
+    #[cfg(feature = "redis")]
+    doorkeeper: crossbeam_utils::CachePadded<doorkeeper::Doorkeeper>,
 }
 
 // What a hit reads comes first, to share a cache line with the key.
@@ -130,22 +134,24 @@ where
             live_until: AtomicTime::new(Time::NEVER),
             ledger: Ledger::default(),
             tickets: Tickets::new(),
+            #[cfg(feature = "redis")]
+            doorkeeper: Default::default(),
         }
     }
 
     #[inline]
-    pub(crate) fn hash<Q: Hash + ?Sized>(&self, key: &Q) -> KeyHash {
-        KeyHash(self.hasher.hash_one(key))
+    pub(crate) fn key_ref<'a, Q: Hash + ?Sized>(&self, key: &'a Q) -> KeyRef<'a, Q> {
+        KeyRef { hash: KeyHash(self.hasher.hash_one(key)), value: key }
     }
 
-    /// [`Self::hash`], for a task that must not keep the cache alive.
+    /// Hashes keys as L1 does, for a task that must not keep the cache alive.
     pub(crate) fn hasher(&self) -> impl Fn(&K) -> KeyHash + Send + Sync + use<K, V> {
         let hasher = self.hasher.clone();
         move |key| KeyHash(hasher.hash_one(key))
     }
 
     pub(crate) fn key(&self, key: K) -> Key<K> {
-        Key { hash: self.hash(&key), value: Arc::new(key) }
+        Key { hash: self.key_ref(&key).hash, value: Arc::new(key) }
     }
 
     /// The key that has this hash, if it has an entry.
@@ -155,12 +161,12 @@ where
 
     /// The content, if it is fresh and nothing is due. Anything else is left to [`Self::inspect`].
     #[inline]
-    pub(crate) fn hit<Q>(&self, hash: KeyHash, key: &Q, now: Time) -> Option<Content<V>>
+    pub(crate) fn hit<Q>(&self, key: KeyRef<'_, Q>, now: Time) -> Option<Content<V>>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        self.index.find(hash, key, Some(now), |entry| {
+        self.index.find(key, Some(now), |entry| {
             // Liveness is read first: a new link records its gap before it says that it is live.
             let plain = self.is_live(now)
                 && now < entry.hit_until
@@ -173,8 +179,7 @@ where
     /// Looks at the key's entry, unless it has been invalidated.
     pub(crate) fn inspect<Q, T>(
         &self,
-        hash: KeyHash,
-        key: &Q,
+        key: KeyRef<'_, Q>,
         now: Time,
         look: impl FnOnce(&Entry<V>, Standing) -> Option<T>,
     ) -> Option<T>
@@ -182,7 +187,7 @@ where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        self.index.find(hash, key, None, |entry| {
+        self.index.find(key, None, |entry| {
             let standing = match (self.is_live(now), self.validity(entry)) {
                 (_, Validity::Invalidated) => return None,
                 (false, _) => Standing::CutOff,
@@ -238,6 +243,15 @@ where
             && self.judge(ticket.issued(), content) != Validity::Invalidated
     }
 
+    /// Whether a value for this key is not worth storing: L1 is full, holds nothing that the value
+    /// would replace, and has not been asked for the key lately.
+    #[cfg(feature = "redis")]
+    pub(crate) fn would_reject(&self, key: &Key<K>) -> bool {
+        self.index.is_evicting()
+            && self.index.find(key.borrowed(), None, |_| Some(())).is_none()
+            && self.doorkeeper.is_stranger(key.hash, || self.index.len())
+    }
+
     /// Stores what a fill found, and returns false if an invalidation has overtaken it.
     pub(crate) fn store(&self, key: &Key<K>, ticket: &Ticket, admission: &Admission<V>) -> bool {
         let desk = self.tickets.desk(key.hash);
@@ -248,7 +262,7 @@ where
             return false;
         }
         let newer = |held: &Entry<V>| (held.born > born).then_some(());
-        if self.index.find(key.hash, &*key.value, None, newer).is_none() {
+        if self.index.find(key.borrowed(), None, newer).is_none() {
             self.put(key, admission, born);
         }
         true
@@ -270,13 +284,13 @@ where
         desk.revoke();
         match born {
             Some(born) => self.put(key, admission, born),
-            None => self.index.remove_if(key.hash, &key.value, |_| true),
+            None => self.index.remove_if(key.borrowed(), |_| true),
         }
     }
 
     fn put(&self, key: &Key<K>, admission: &Admission<V>, born: Seq) {
         if admission.record.deadlines.span().is_zero() {
-            self.index.remove_if(key.hash, &key.value, |_| true);
+            self.index.remove_if(key.borrowed(), |_| true);
         } else {
             self.index.insert(key, Entry::new(admission, born), admission.weight);
         }
@@ -285,14 +299,14 @@ where
     pub(crate) fn invalidate(&self, key: &Key<K>) {
         let mut desk = self.tickets.desk(key.hash);
         desk.revoke();
-        self.index.remove_if(key.hash, &key.value, |_| true);
+        self.index.remove_if(key.borrowed(), |_| true);
     }
 
     /// Removes the key's entry if it is from before this ticket.
     #[cfg(feature = "redis")]
     pub(crate) fn discard_older(&self, key: &Key<K>, ticket: &Ticket) {
         let _desk = self.tickets.desk(key.hash);
-        self.index.remove_if(key.hash, &key.value, |entry| entry.born < ticket.issued());
+        self.index.remove_if(key.borrowed(), |entry| entry.born < ticket.issued());
     }
 
     pub(crate) fn invalidate_tag(&self, tag: &str) {
@@ -324,10 +338,10 @@ where
         let dead = |entry: &Entry<V>| {
             now >= entry.deadlines.stale_until || self.validity(entry) == Validity::Invalidated
         };
-        let visit = |hash, key: &K, entry: &Entry<V>| {
+        let visit = |key: KeyRef<'_, K>, entry: &Entry<V>| {
             if dead(entry) {
-                let _desk = self.tickets.desk(hash);
-                self.index.remove_if(hash, key, dead);
+                let _desk = self.tickets.desk(key.hash);
+                self.index.remove_if(key, dead);
             }
         };
         self.index.scan(visit).await;

@@ -14,9 +14,9 @@ use parking_lot::{Mutex, MutexGuard};
 use super::ledger::Seq;
 use crate::entry::KeyHash;
 
-const SHARDS: usize = 64;
+const STRIPES: usize = 64;
 
-type Shard = CachePadded<Mutex<HashMap<KeyHash, Holders>>>;
+type Stripe = CachePadded<Mutex<HashMap<KeyHash, Holders>>>;
 
 #[derive(Default)]
 struct Holders {
@@ -24,11 +24,11 @@ struct Holders {
     revocations: u64,
 }
 
-pub(super) struct Tickets([Arc<Shard>; SHARDS]);
+pub(super) struct Tickets([Arc<Stripe>; STRIPES]);
 
 /// The right to store one key, taken before its value is read from Redis or the origin.
 pub(crate) struct Ticket {
-    shard: Arc<Shard>,
+    stripe: Arc<Stripe>,
     hash: KeyHash,
     revocations: u64,
     issued: Seq,
@@ -46,22 +46,22 @@ impl Tickets {
     }
 
     pub(super) fn issue(&self, hash: KeyHash, issued: Seq) -> Ticket {
-        let shard = self.shard(hash).clone();
+        let stripe = self.stripe(hash).clone();
         let revocations = {
-            let mut holders = shard.lock();
+            let mut holders = stripe.lock();
             let holders = holders.entry(hash).or_default();
             holders.count += 1;
             holders.revocations
         };
-        Ticket { shard, hash, revocations, issued }
+        Ticket { stripe, hash, revocations, issued }
     }
 
     pub(super) fn desk(&self, hash: KeyHash) -> Desk<'_> {
-        Desk { holders: self.shard(hash).lock(), hash }
+        Desk { holders: self.stripe(hash).lock(), hash }
     }
 
-    fn shard(&self, hash: KeyHash) -> &Arc<Shard> {
-        &self.0[hash.0 as usize % SHARDS]
+    fn stripe(&self, hash: KeyHash) -> &Arc<Stripe> {
+        &self.0[hash.0 as usize % STRIPES]
     }
 }
 
@@ -87,7 +87,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut holders) = self.shard.lock().entry(self.hash) {
+        if let Entry::Occupied(mut holders) = self.stripe.lock().entry(self.hash) {
             holders.get_mut().count -= 1;
             if holders.get().count == 0 {
                 holders.remove();

@@ -12,6 +12,15 @@ pub(super) const MAX_BYTES_PER_EXCHANGE: usize = 2 << 20;
 /// Large enough to spread the cost of an exchange, and small enough for several to overlap.
 const MAX_PARTY: usize = 64;
 
+/// The first command for a key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Opening {
+    /// Read-or-lease, which settles a miss in one exchange.
+    Lease,
+    /// A plain read, which is cheaper for a hit and costs a miss one more exchange.
+    Read,
+}
+
 pub(crate) struct Habits {
     confidence: AtomicU8,
     /// Follows a larger value at once, and smaller ones slowly.
@@ -27,9 +36,10 @@ impl Habits {
         }
     }
 
-    /// Whether most keys have lately been found in Redis.
-    pub(crate) fn expects_hits(&self) -> bool {
-        self.confidence.load(Ordering::Relaxed) > MAX_CONFIDENCE / 2
+    /// A plain read, if most keys have lately been found in Redis.
+    pub(crate) fn opening(&self) -> Opening {
+        let expects_hits = self.confidence.load(Ordering::Relaxed) > MAX_CONFIDENCE / 2;
+        if expects_hits { Opening::Read } else { Opening::Lease }
     }
 
     /// How many unrelated keys may share an exchange, and so its deadline.

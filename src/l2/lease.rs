@@ -258,7 +258,7 @@ impl Space {
             (Some(value), Ok(offset)) => {
                 let (envelope, expiry) = value.stamp(lease.token, lease.view, offset);
                 self.register.retain_for(expiry);
-                command.arg(envelope).arg(expiry)
+                command.arg(expiry).storing(envelope, lease.token.0)
             }
             _ => command,
         }

@@ -22,15 +22,16 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use self::backlog::Target;
-pub(crate) use self::claim::{Answer, Ask, Intent, Opening, Verdict};
+pub(crate) use self::claim::{Ask, Finding, Intent, Verdict};
 use self::envelope::Version;
 use self::habits::Habits;
+pub(crate) use self::habits::Opening;
 pub(crate) use self::keys::{Address, KeyFormat};
 pub(crate) use self::lease::{Commit, Fate, Lease, Reach};
 pub(crate) use self::link::Shard;
 pub use self::link::{Credentials, Redis, RedisBuilder};
 use self::space::SpaceOptions;
-pub(crate) use self::space::{Mirror, News, Space};
+pub(crate) use self::space::{Mirror, Signal, Space};
 pub(crate) use self::values::Packed;
 use self::values::ValueFormat;
 pub(crate) use self::waiting::Rival;

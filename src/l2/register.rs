@@ -17,7 +17,7 @@ pub(crate) use super::envelope::View;
 use super::envelope::{Generation, TagCounter};
 use super::link::{Command, Fault};
 use super::scripts;
-use super::space::{News, Space};
+use super::space::{Signal, Space};
 
 /// How long the register outlasts the last instance that used it, and that instance's entries.
 const LINGER: Duration = Duration::from_secs(86_400);
@@ -169,7 +169,7 @@ impl Space {
                     // Fills that the fence lets through wait until the new view is in force.
                     let cleared = knowledge.lock().learn(view, answers);
                     if cleared {
-                        self.tell(News::Cleared);
+                        self.tell(Signal::Cleared);
                     }
                     knowledge.lock().settle(answers);
                 }
@@ -186,7 +186,7 @@ impl Space {
         }
     }
 
-    /// Makes the register if it is lost, drops its expired records, and renews its expiry.
+    /// Makes the register if it is lost, drops its expired records, and resignal its expiry.
     pub(super) async fn open_register(&self) -> Result<View, Fault> {
         self.open_register_from(TagCounter::default()).await
     }

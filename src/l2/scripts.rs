@@ -1,4 +1,4 @@
-//! The Lua scripts. Each touches one key, and takes users' text only as arguments.
+//! The Lua scripts. Each touches one slot, and takes users' text only as arguments.
 
 use std::sync::LazyLock;
 
@@ -15,8 +15,8 @@ script!(TAKE, 0, "header", "take");
 script!(RENEW, 1, "header", "renew");
 script!(WAIT, 2, "header", "wait");
 script!(RELEASE, 3, "header", "release");
-script!(COMMIT, 4, "header", "commit");
-script!(WRITE, 5, "write");
+script!(COMMIT, 4, "header", "store", "commit");
+script!(WRITE, 5, "store", "write");
 script!(OPEN, 6, "register", "open");
 script!(TAG, 7, "register", "tag");
 script!(RIGHTS, 8, "rights");

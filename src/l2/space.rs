@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::TaskTracker;
 
@@ -23,7 +24,7 @@ use crate::error::{Error, ErrorKind, shielded};
 use crate::observe::{Counter, Counters, LinkState};
 
 /// What the rest of the cache must hear from Redis.
-pub(crate) enum News<'a> {
+pub(crate) enum Signal<'a> {
     /// Another instance set or invalidated the key with this suffix.
     Key(&'a [u8]),
     Tag(&'a str),
@@ -36,7 +37,7 @@ pub(crate) enum News<'a> {
 }
 
 pub(crate) trait Mirror: Send + Sync {
-    fn hear(&self, news: News<'_>);
+    fn hear(&self, signal: Signal<'_>);
 }
 
 pub(crate) struct Space {
@@ -124,13 +125,12 @@ impl Space {
         space
     }
 
-    pub(crate) fn start(&self) -> Result<(), Error> {
-        self.link.start()?;
+    pub(crate) fn start(&self, runtime: &Handle) {
+        self.link.start(runtime);
         // A call that races `close` must not leave the link open behind it.
         if self.is_closed() {
             self.link.detach(self);
         }
-        Ok(())
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -196,18 +196,18 @@ impl Space {
             }
             let summary = |phase: &Phase| (phase.state(), phase.cause().map(Error::kind));
             changed = (summary(phase) != summary(&next))
-                .then(|| News::Link(next.state(), next.cause().cloned()));
+                .then(|| Signal::Link(next.state(), next.cause().cloned()));
             *phase = next;
             true
         });
-        if let Some(news) = changed {
-            self.tell(news);
+        if let Some(signal) = changed {
+            self.tell(signal);
         }
     }
 
     /// This runs on the link's tasks, which a panic in a key's `Hash` or a value's `Drop` must not end.
-    pub(super) fn tell(&self, news: News<'_>) {
-        let _ = shielded("a notice", || self.mirror.upgrade().map(|mirror| mirror.hear(news)));
+    pub(super) fn tell(&self, signal: Signal<'_>) {
+        let _ = shielded("a notice", || self.mirror.upgrade().map(|mirror| mirror.hear(signal)));
     }
 
     pub(super) fn token(&self) -> Token {
@@ -242,7 +242,7 @@ impl Space {
     /// The register is doubted first, so that a fill whose ticket follows the gap reads it again.
     fn gap(&self) {
         self.register.doubt();
-        self.tell(News::Gap);
+        self.tell(Signal::Gap);
         self.waiters.wake_all();
         self.chores.notify_one();
     }
@@ -265,17 +265,17 @@ impl Listener for Space {
             Topic::Wake(suffix) => self.waiters.wake(suffix),
             Topic::Key(suffix) => {
                 if from_peer {
-                    self.tell(News::Key(suffix));
+                    self.tell(Signal::Key(suffix));
                 }
                 self.waiters.wake(suffix);
             }
             Topic::Tag(counter, tag) if from_peer => {
                 self.register.raise_counter(counter);
-                self.tell(News::Tag(tag));
+                self.tell(Signal::Tag(tag));
             }
             Topic::Clear if from_peer => {
                 self.register.doubt();
-                self.tell(News::Cleared);
+                self.tell(Signal::Cleared);
                 self.waiters.wake_all();
                 self.chores.notify_one();
             }
@@ -291,17 +291,17 @@ impl Listener for Space {
     }
 
     fn alive(&self, until: Time) {
-        self.tell(News::LiveUntil(until));
+        self.tell(Signal::LiveUntil(until));
     }
 
     fn lost(&self, cause: &Error) {
-        self.tell(News::LiveUntil(Time::LONG_AGO));
+        self.tell(Signal::LiveUntil(Time::LONG_AGO));
         self.shift(|_| Some(Phase::Down(cause.clone())));
         self.waiters.wake_all();
     }
 
     fn restarted(&self) {
-        self.tell(News::LiveUntil(Time::LONG_AGO));
+        self.tell(Signal::LiveUntil(Time::LONG_AGO));
         self.shift(|_| Some(Phase::Starting));
     }
 

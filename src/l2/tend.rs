@@ -89,7 +89,9 @@ impl Space {
         let (leases, mut unreleased) = (self.surrender_leases(), 0);
         if !self.is_closed() && self.queued_writes() + leases.len() > 0 {
             // Redis may be back already, with the link about to find out.
-            let _ = self.start();
+            if let Ok(runtime) = crate::daemon::runtime() {
+                self.start(&runtime);
+            }
             let connected = |phase: &Phase| !matches!(phase, Phase::Starting | Phase::Down(_));
             self.until_phase(self.link.connect_timeout(), connected).await;
             (unreleased, _) = tokio::join!(self.release(&leases), self.replay());

@@ -126,9 +126,10 @@ impl Space {
                     return delete;
                 };
                 let too_late = offset.to_redis(Time::now() + self.link.command_timeout());
-                let (envelope, expiry) = value.stamp(self.token(), view, offset);
+                let fill = self.token();
+                let (envelope, expiry) = value.stamp(fill, view, offset);
                 self.register.retain_for(expiry);
-                delete.arg(envelope).arg(expiry).arg(too_late.millis())
+                delete.arg(too_late.millis()).arg(expiry).storing(envelope, fill.0)
             }
         }
     }

@@ -130,7 +130,7 @@ where
             requests.iter().map(|request| request.deadline).fold(Instant::now(), Instant::max);
         let keys = || requests.iter().flat_map(|request| request.keys.clone()).collect();
         let load = || async { (self.loader)(keys()).await };
-        let mut found = origin.call_with_retries(Some(permit), &demands, deadline, load).await;
+        let mut found = origin.call(Some(permit), &demands, deadline, load).await;
         for Request { keys, reply, .. } in requests {
             let values =
                 found.as_mut().map(|found| keys.iter().map(|key| found.remove(key)).collect());

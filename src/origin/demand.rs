@@ -3,8 +3,8 @@
 //! A loader that reads the cache waits for another flight. Those waits form a graph, which lets
 //! the awaited flight borrow the loader's permit, and turns a cycle into an error at once.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashSet;
 use futures_util::StreamExt;
@@ -34,7 +34,7 @@ pub(crate) struct Demand {
 pub(super) struct Running {
     pub(super) permit: Permit,
     /// Held by the one load that has borrowed the permit.
-    pub(super) loan: Arc<Semaphore>,
+    pub(super) loan: LazyLock<Arc<Semaphore>>,
     /// The flights that it is loading for.
     pub(super) serves: Vec<Arc<Demand>>,
     /// The circuit whose half-open probe it is.

@@ -50,7 +50,7 @@ enum Priority {
 
 type Place = (Priority, u64);
 
-pub(super) struct Permit {
+pub(crate) struct Permit {
     limit: OriginLimit,
     /// If it is borrowed: the turn to use it, and its owner, kept so that the permit stays taken.
     loan: Option<(OwnedSemaphorePermit, Arc<Running>)>,

@@ -7,7 +7,8 @@ mod limit;
 mod pace;
 mod retry;
 
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use backon::BackoffBuilder;
@@ -31,10 +32,11 @@ use crate::error::{BoxError, Error, ErrorKind, shielded, shielded_async};
 use crate::observe::{BreakerState, Counter, Event, Observer};
 
 pub(crate) type Load<V> = BoxFuture<'static, Result<Option<V>, BoxError>>;
+pub(crate) type LoadFn<K, V> = dyn Fn(K) -> Load<V> + Send + Sync;
 
 /// A loader that can be called again and again.
 pub(crate) enum Loader<K, V> {
-    Single(Arc<dyn Fn(K) -> Load<V> + Send + Sync>),
+    Single(Arc<LoadFn<K, V>>),
     Batch(Arc<Batcher<K, V>>),
 }
 
@@ -160,24 +162,17 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         self.run(running, deadline, load).await
     }
 
-    pub(crate) async fn call<T, F: Future<Output = Result<T, BoxError>>>(
-        &self,
-        demands: &[Arc<Demand>],
-        deadline: Instant,
-        load: impl Fn() -> F,
-    ) -> Result<T, Error> {
-        self.call_with_retries(None, demands, deadline, load).await
-    }
-
+    /// Calls the loader, and again as the retry policy says. `permit` is one that is held already.
     /// A retry that cannot start, for whatever reason, leaves the loader's own error standing.
-    async fn call_with_retries<T, F: Future<Output = Result<T, BoxError>>>(
+    pub(crate) async fn call<T, F: Future<Output = Result<T, BoxError>>>(
         &self,
         permit: Option<Permit>,
         demands: &[Arc<Demand>],
         deadline: Instant,
         load: impl Fn() -> F,
     ) -> Result<T, Error> {
-        let mut retry = self.retry.as_ref().map(|retry| (retry, retry.delays.build()));
+        // Boxed, so that the task of a load with no retries stays small.
+        let mut retry = self.retry.as_ref().map(|retry| (retry, Box::new(retry.delays.build())));
         let mut running = self.begin(permit, demands, deadline).await?;
         loop {
             let error = match self.run(running, deadline, load()).await {
@@ -215,7 +210,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         let probed = self.breaker.as_ref().filter(|_| pass == Pass::Probe);
         Ok(Arc::new(Running {
             permit,
-            loan: Arc::new(Semaphore::new(1)),
+            loan: LazyLock::new(|| Arc::new(Semaphore::new(1))),
             serves: demands.to_vec(),
             probes: probed.map(|(_, circuit)| circuit.clone()),
         }))
@@ -229,8 +224,9 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
     ) -> Result<T, Error> {
         let started = Time::now();
         self.observer.count(Counter::Loads);
-        let load =
-            async { timeout_at(deadline, load).await.map(|result| result.map_err(Error::loader)) };
+        let load = pin!(async {
+            timeout_at(deadline, load).await.map(|result| result.map_err(Error::loader))
+        });
         let result = match shielded_async("the loader", RUNNING.scope(running.clone(), load)).await
         {
             Ok(Ok(result)) => result,

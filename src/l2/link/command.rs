@@ -1,12 +1,18 @@
 //! One-key commands, and their replies.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use bytes::Bytes;
-use redis::{Cmd, FromRedisValue, Value};
+use redis::{Cmd, FromRedisValue, Pipeline, RedisWrite, ToRedisArgs, Value};
 
 use super::fault::Fault;
 use super::node::Lineage;
+
+/// Lua takes about a nanosecond for each byte of an argument. From here on, staging costs less.
+const STAGE_FROM: usize = 8 << 10;
+/// The script follows at once. The expiry is for one that never runs.
+const STAGED_FOR: Duration = Duration::from_secs(1);
 
 pub(in crate::l2) struct Script {
     /// This script's bit in a connection's record of those that it has sent.
@@ -25,6 +31,17 @@ pub(in crate::l2) struct Command {
     pub(super) verb: Verb,
     pub(super) key: Bytes,
     args: Vec<Arg>,
+    /// The key under which the last argument can be staged, if it is large.
+    stage: Option<Vec<u8>>,
+}
+
+/// The command that goes just before, whose reply does not matter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Preamble {
+    /// For a command that follows an ASK redirection.
+    Asking,
+    /// Puts a script's last argument under a key of its own: see `lua/store.lua`.
+    Staging,
 }
 
 #[derive(Clone, Copy)]
@@ -47,11 +64,16 @@ pub(in crate::l2) enum Arg {
 
 impl Command {
     pub(in crate::l2) fn native(name: &'static str, key: &Bytes) -> Self {
-        Self { verb: Verb::Native(name), key: key.clone(), args: Vec::new() }
+        Self { verb: Verb::Native(name), key: key.clone(), args: Vec::new(), stage: None }
     }
 
     pub(in crate::l2) fn script(script: &'static Script, key: &Bytes) -> Self {
-        Self { verb: Verb::Script(script), key: key.clone(), args: Vec::with_capacity(6) }
+        Self {
+            verb: Verb::Script(script),
+            key: key.clone(),
+            args: Vec::with_capacity(6),
+            stage: None,
+        }
     }
 
     pub(in crate::l2) fn arg(mut self, arg: impl Into<Arg>) -> Self {
@@ -59,25 +81,66 @@ impl Command {
         self
     }
 
-    pub(super) fn spell(&self, spelling: Spelling) -> Cmd {
-        let size = |arg: &Arg| if let Arg::Bytes(bytes) = arg { bytes.len() } else { 20 };
-        let mut cmd = Cmd::with_capacity(
-            self.args.len() + 4,
-            48 + self.key.len() + self.args.iter().map(size).sum::<usize>(),
-        );
+    /// Ends a script's arguments with the bytes that it is to store. No other command, from any
+    /// instance, has the same `unique` number.
+    pub(in crate::l2) fn storing(self, bytes: Bytes, unique: NonZeroU64) -> Self {
+        // It starts as the key does, for the ACL, and has the key as its hash tag, for the slot.
+        let stage = |key| [key, &b"{"[..], key, format!("}}{unique:x}").as_bytes()].concat();
+        Self { stage: (bytes.len() >= STAGE_FROM).then(|| stage(&self.key)), ..self }.arg(bytes)
+    }
+
+    pub(super) fn can_stage(&self) -> bool {
+        self.stage.is_some()
+    }
+
+    pub(super) fn add_to(
+        &self,
+        pipeline: &mut Pipeline,
+        spelling: Spelling,
+        preamble: Option<Preamble>,
+    ) {
+        let (mut args, mut stage) = (&self.args[..], None);
+        match (preamble, &self.stage, args) {
+            (Some(Preamble::Staging), Some(key), [rest @ .., value]) => {
+                let expiry = Arg::from(STAGED_FOR);
+                pipeline.cmd("SET").arg(key).arg(value).arg("PX").arg(expiry);
+                (args, stage) = (rest, Some(key));
+            }
+            (Some(Preamble::Asking), ..) => {
+                pipeline.cmd("ASKING");
+            }
+            _ => {}
+        }
+        let size = 48 + self.key.len() + args.iter().map(Arg::most_bytes).sum::<usize>();
+        let mut cmd = Cmd::with_capacity(args.len() + 4, size);
+        let keys = 1 + stage.iter().len();
         match (self.verb, spelling) {
             (Verb::Native(name), _) => cmd.arg(name),
-            (Verb::Script(script), Spelling::Hash) => cmd.arg("EVALSHA").arg(&script.sha).arg(1),
-            (Verb::Script(script), Spelling::Source) => cmd.arg("EVAL").arg(script.source).arg(1),
+            (Verb::Script(script), Spelling::Hash) => cmd.arg("EVALSHA").arg(&script.sha).arg(keys),
+            (Verb::Script(script), Spelling::Source) => {
+                cmd.arg("EVAL").arg(script.source).arg(keys)
+            }
         };
-        cmd.arg(&self.key[..]);
-        for arg in &self.args {
-            match arg {
-                Arg::Bytes(bytes) => cmd.arg(&bytes[..]),
-                Arg::Number(number) => cmd.arg(number),
-            };
+        cmd.arg(&self.key[..]).arg(stage).arg(args).arg(stage.map(|_| ""));
+        pipeline.add_command(cmd);
+    }
+}
+
+impl Arg {
+    fn most_bytes(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Number(_) => 20,
         }
-        cmd
+    }
+}
+
+impl ToRedisArgs for Arg {
+    fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
+        match self {
+            Self::Bytes(bytes) => out.write_arg(bytes),
+            Self::Number(number) => number.write_redis_args(out),
+        }
     }
 }
 

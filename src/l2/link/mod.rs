@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use self::audience::Audience;
@@ -42,7 +43,6 @@ pub(super) use self::node::Lineage;
 pub(super) use self::offset::{Offset, RedisTime};
 use crate::clock::deadline_after;
 use crate::daemon::Daemon;
-use crate::error::Error;
 
 pub(super) struct Link {
     settings: Arc<Settings>,
@@ -110,13 +110,13 @@ impl Link {
         Self { settings: Arc::new(settings), audience, supervisor: Daemon::new(), door }
     }
 
-    pub(super) fn start(&self) -> Result<(), Error> {
+    pub(super) fn start(&self, runtime: &Handle) {
         let start = || {
             self.audience.restarted();
             let net = Net::new(self.settings.clone(), self.audience.clone());
             (net.clone(), net.supervise())
         };
-        self.supervisor.ensure(start).map(drop)
+        self.supervisor.ensure(runtime, start);
     }
 
     pub(super) fn attach(&self, listener: &Arc<dyn Listener>) {

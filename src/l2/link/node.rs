@@ -19,7 +19,7 @@ use super::hello::{Mode, Role, vet};
 use super::net::Net;
 use super::offset::{Offset, RedisTime};
 use super::{Settings, heartbeat, reconnect_pauses};
-use crate::clock::{Time, deadline_after};
+use crate::clock::{AtomicTime, Time, deadline_after};
 use crate::error::Error;
 
 /// Names a primary's history. It changes with a failover or a restart, either of which can lose
@@ -48,6 +48,8 @@ pub(super) struct Session {
     pub(super) lineage: Lineage,
     /// The scripts whose source has been sent.
     pub(super) scripts: AtomicU32,
+    /// Large values are not staged before this.
+    pub(super) stages_from: AtomicTime,
     /// Asks for a heartbeat now.
     pub(super) probe: Notify,
     /// A write was refused with READONLY, so the address may lead to another server by now.
@@ -149,7 +151,8 @@ impl Session {
             );
             let offset = AtomicCell::new(read_clock(&connection).await?);
             let (scripts, probe, demoted) = Default::default();
-            Ok(Self { connection, lineage, scripts, probe, demoted, role, offset })
+            let stages_from = AtomicTime::new(Time::LONG_AGO);
+            Ok(Self { connection, lineage, scripts, stages_from, probe, demoted, role, offset })
         };
         within(settings.connect_timeout(), handshake).await
     }

@@ -1,10 +1,14 @@
 -- Stores a loaded value, if nothing has removed the lease under which it was loaded.
 -- ARGV: the token; the channel; a notice; 'always' to publish it even with no waiters;
---       the envelope and its expiry in ms, or neither to store nothing.
+--       an expiry in ms and the envelope, or neither to store nothing.
 -- Replies 1 if committed, 0 if refused.
-if field(TOKEN) ~= ARGV[1] then return 0 end
+if field(TOKEN) ~= ARGV[1] then
+  discard()
+  return 0
+end
 if ARGV[5] then
-  redis.call('SET', key, ARGV[5], 'PX', ARGV[6])
+  local reply = store(ARGV[5])
+  if reply.err then return reply end
 else
   redis.call('DEL', key)
 end

@@ -22,20 +22,21 @@ type Members<T> = Mutex<Option<Vec<T>>>;
 type Door = ((Id, Shard), Weak<dyn Any + Send + Sync>);
 
 #[derive(Default)]
-pub(super) struct Lobby {
+pub(in crate::flow) struct Lobby {
     doors: ThreadLocal<RefCell<Vec<Door>>>,
     parties: Arc<AtomicUsize>,
 }
 
 /// Dropping it drops its members.
-pub(super) struct Party<T> {
+pub(in crate::flow) struct Party<T> {
     members: Arc<Members<T>>,
     parties: Arc<AtomicUsize>,
 }
 
 impl Lobby {
-    /// Joins the open party if it has fewer than `most` members, or returns a new one, which the caller must see off.
-    pub(super) fn enter<T: Send + 'static>(
+    /// Joins the open party if it has fewer than `most` members, or returns a new one, which the
+    /// caller must see off.
+    pub(in crate::flow) fn enter<T: Send + 'static>(
         &self,
         place: (Id, Shard),
         most: usize,
@@ -59,13 +60,13 @@ impl Lobby {
 }
 
 impl<T> Party<T> {
-    pub(super) fn is_alone(&self) -> bool {
+    pub(in crate::flow) fn is_alone(&self) -> bool {
         self.parties.load(Ordering::Relaxed) == 1
     }
 
     /// Closes the door. If other parties are about, more callers are likely to be ready to run, so
     /// it first goes to the back of the run queue.
-    pub(super) async fn leave(&self) -> Vec<T> {
+    pub(in crate::flow) async fn leave(&self) -> Vec<T> {
         let mut linger = !self.is_alone();
         // `yield_now` would also wait for a turn of the I/O driver.
         let requeue = std::future::poll_fn(|context| match std::mem::take(&mut linger) {

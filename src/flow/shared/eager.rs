@@ -25,7 +25,7 @@ enum State {
 
 /// The future must wait on a timer among other things, so that it is woken at the latest then, or
 /// when the runtime shuts down.
-pub(super) fn spawn(runtime: Handle, mut future: BoxFuture<'static, ()>) {
+pub(in crate::flow) fn spawn(runtime: Handle, mut future: BoxFuture<'static, ()>) {
     let dormant = Arc::new(Dormant { runtime, state: Mutex::new(State::Polling) });
     let waker = Waker::from(dormant.clone());
     if future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {

@@ -1,0 +1,158 @@
+//! Which keys are kept warm, and when each is next looked at.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::clock::Time;
+use crate::entry::Key;
+use crate::flow::AnyKey;
+
+pub(in crate::flow) struct WarmKeys<K> {
+    schedule: Mutex<Schedule<K>>,
+    /// Lets writes skip the lock in a cache that has never had a warm key.
+    in_use: AtomicBool,
+    review_all: AtomicBool,
+    pub(super) changed: Notify,
+}
+
+struct Schedule<K> {
+    keys: HashMap<Key<K>, Warm>,
+    agenda: BTreeMap<Turn, Key<K>>,
+    turns: u64,
+    /// The keys that are here only because they are hot.
+    hot: HashSet<Key<K>>,
+}
+
+/// When a key is next looked at. The number tells whether it was moved while its fill ran.
+type Turn = (Time, u64);
+
+#[derive(Clone, Copy)]
+pub(super) struct Warm {
+    pub(super) interval: Duration,
+    pub(super) turn: Turn,
+    pub(super) failures: u8,
+}
+
+impl<K: AnyKey> Schedule<K> {
+    fn add(&mut self, key: &Key<K>, interval: Duration) {
+        let new = Warm { interval, turn: (Time::NEVER, 0), failures: 0 };
+        self.hot.remove(key);
+        self.keys.entry(key.clone()).or_insert(new).interval = interval;
+        self.book(key, Time::LONG_AGO);
+    }
+
+    fn remove(&mut self, key: &Key<K>) -> bool {
+        self.hot.remove(key);
+        self.keys.remove(key).is_some_and(|warm| self.agenda.remove(&warm.turn).is_some())
+    }
+
+    fn book(&mut self, key: &Key<K>, at: Time) -> Option<Warm> {
+        let warm = self.keys.get_mut(key)?;
+        self.agenda.remove(&warm.turn);
+        self.turns += 1;
+        warm.turn = (at, self.turns);
+        self.agenda.insert(warm.turn, key.clone());
+        Some(*warm)
+    }
+}
+
+impl<K: AnyKey> WarmKeys<K> {
+    pub(in crate::flow) fn new() -> Self {
+        let schedule = Schedule {
+            keys: HashMap::default(),
+            agenda: BTreeMap::new(),
+            turns: 0,
+            hot: HashSet::default(),
+        };
+        Self {
+            schedule: Mutex::new(schedule),
+            in_use: AtomicBool::new(false),
+            review_all: AtomicBool::new(false),
+            changed: Notify::new(),
+        }
+    }
+
+    pub(super) fn add(&self, key: &Key<K>, interval: Duration) {
+        self.in_use.store(true, Ordering::Release);
+        self.schedule.lock().add(key, interval);
+        self.changed.notify_one();
+    }
+
+    pub(super) fn remove(&self, key: &Key<K>) -> bool {
+        self.schedule.lock().remove(key)
+    }
+
+    /// Keeps these keys warm, in place of those that were hot before. Registered keys stay.
+    pub(in crate::flow) fn follow_heat(&self, hot: HashSet<Key<K>>) {
+        self.in_use.store(true, Ordering::Release);
+        let mut schedule = self.schedule.lock();
+        for cooled in schedule.hot.difference(&hot).cloned().collect::<Vec<_>>() {
+            schedule.remove(&cooled);
+        }
+        for key in hot {
+            if !schedule.keys.contains_key(&key) {
+                schedule.add(&key, Duration::MAX);
+                schedule.hot.insert(key);
+            }
+        }
+        drop(schedule);
+        self.changed.notify_one();
+    }
+
+    pub(in crate::flow) fn contains(&self, key: &Key<K>) -> bool {
+        self.schedule.lock().keys.contains_key(key)
+    }
+
+    /// The key's entry has changed, so it may need a load sooner than planned.
+    pub(in crate::flow) fn review(&self, key: &Key<K>) {
+        if self.in_use.load(Ordering::Acquire)
+            && self.schedule.lock().book(key, Time::LONG_AGO).is_some()
+        {
+            self.changed.notify_one();
+        }
+    }
+
+    /// Done at the next pass, so that `invalidate_tag` and `clear` take constant time.
+    pub(in crate::flow) fn review_all(&self) {
+        if self.in_use.load(Ordering::Acquire) {
+            self.review_all.store(true, Ordering::Release);
+        }
+    }
+
+    /// Up to `most` keys that are due. Each is booked again at `retry_at`, in case its fill is lost.
+    pub(super) fn take_due(&self, now: Time, most: usize, retry_at: Time) -> Vec<(Key<K>, Warm)> {
+        let mut schedule = self.schedule.lock();
+        if self.review_all.swap(false, Ordering::AcqRel) {
+            let healthy = schedule.keys.iter().filter(|(_, warm)| warm.failures == 0);
+            for key in healthy.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+                schedule.book(&key, now);
+            }
+        }
+        let due: Vec<_> = schedule
+            .agenda
+            .range(..=(now, u64::MAX))
+            .take(most)
+            .map(|(_, key)| key.clone())
+            .collect();
+        due.into_iter()
+            .filter_map(|key| schedule.book(&key, retry_at).map(|warm| (key, warm)))
+            .collect()
+    }
+
+    pub(super) fn rebook(&self, key: &Key<K>, from: Turn, at: Time, failures: u8) {
+        let mut schedule = self.schedule.lock();
+        if let Some(warm) = schedule.keys.get_mut(key).filter(|warm| warm.turn == from) {
+            warm.failures = failures;
+            schedule.book(key, at);
+        }
+    }
+
+    pub(super) fn next_turn(&self) -> Option<Time> {
+        self.schedule.lock().agenda.first_key_value().map(|((at, _), _)| *at)
+    }
+}
