@@ -16,6 +16,7 @@ mod breakdown;
 mod penetration;
 
 // Batches, tags and data.
+mod admission;
 mod batches;
 mod data;
 mod gathering;

@@ -7,13 +7,13 @@ use crate::support::{Origin, assert_idle, local, patient};
 use crate::topologies::{assert_refused, exercise, until_fresh, until_link};
 
 /// The words of the command that follows the line `# {heading}` in the docs.
-fn documented(heading: &str) -> Vec<&'static str> {
+pub(crate) fn documented(heading: &str) -> Vec<&'static str> {
     let mut lines = include_str!("../../../docs/redis.md").lines();
     lines.find(|line| line.strip_prefix("# ") == Some(heading)).expect(heading);
     lines.next().unwrap().split(' ').collect()
 }
 
-const EVERY_SERVER: &str = "On every server";
+pub(crate) const EVERY_SERVER: &str = "On every server";
 
 fn as_documented() -> RedisBuilder {
     patient().credentials(Credentials::new("app", "secret"))
@@ -51,9 +51,9 @@ async fn everything_works_under_the_documented_acl() {
 #[tokio::test(flavor = "multi_thread")]
 async fn each_missing_right_is_an_error_that_names_it() {
     let (server, acl) = (Server::start().await, documented(EVERY_SERVER));
-    // Without these two the cache still works, with more replays and reconnects.
+    // Without these the cache still works, with more replays, reconnects and copying.
     let needed = |word: &&&str| {
-        word.starts_with(['+', '~', '&']) && !["+info", "+unsubscribe"].contains(word)
+        word.starts_with(['+', '~', '&']) && !["+info", "+unsubscribe", "+rename"].contains(word)
     };
     for missing in acl.iter().filter(needed) {
         server.run::<()>(&["ACL", "DELUSER", "app"]).await;

@@ -3,6 +3,8 @@
 mod acl;
 mod tls;
 
+pub(crate) use self::acl::{EVERY_SERVER, documented};
+
 use std::sync::{Arc, Mutex};
 
 use herdless::{Credentials, ErrorKind, LinkState, Redis, Source};

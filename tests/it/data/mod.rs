@@ -1,6 +1,7 @@
 //! Values and keys through Redis: codecs, compression, limits and rolling deploys.
 
 mod bad_bytes;
+mod large;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;

@@ -21,6 +21,31 @@ pub(super) struct Row {
     pub(super) version: u32,
     /// When its load ended, or its `set` began.
     pub(super) made: Duration,
+    bulk: Bulk,
+}
+
+/// This many bytes in Redis, and none in the history.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+struct Bulk(usize);
+
+impl From<String> for Bulk {
+    fn from(text: String) -> Self {
+        Self(text.len())
+    }
+}
+
+impl From<Bulk> for String {
+    fn from(bulk: Bulk) -> Self {
+        "x".repeat(bulk.0)
+    }
+}
+
+impl Row {
+    /// Some rows are large enough to be staged on their way into Redis.
+    pub(super) fn new(key: u64, version: u32, made: Duration) -> Self {
+        Self { key, version, made, bulk: Bulk(if key % 4 == 1 { 9_000 } else { 0 }) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -106,7 +131,7 @@ impl Origin {
             Some(ErrorKind::Panicked) => std::panic::resume_unwind(Box::new(())),
             Some(_) => Err(io::Error::other("the origin failed")),
             None => Ok((rows.into_iter().filter(|(_, state)| state.exists))
-                .map(|(key, state)| (key, Row { key, version: state.version, made: span.end }))
+                .map(|(key, state)| (key, Row::new(key, state.version, span.end)))
                 .collect()),
         }
     }

@@ -182,9 +182,7 @@ impl Caller {
             locks.iter().map(|(key, _)| (*key, self.origin.write(*key, exists))).collect();
         let tell = async {
             match kind {
-                WriteKind::Set => {
-                    self.cache.set(key, Row { key, version: rows[0].1, made: start }).await
-                }
+                WriteKind::Set => self.cache.set(key, Row::new(key, rows[0].1, start)).await,
                 WriteKind::Invalidate => self.cache.invalidate(&key).await,
                 WriteKind::Tag(tag) => self.cache.invalidate_tag(&tag.to_string()).await,
                 WriteKind::Clear => self.cache.clear().await,

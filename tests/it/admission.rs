@@ -1,0 +1,76 @@
+//! A full L1 passes over a key that one caller reads from Redis for the first time.
+
+use futures_util::future::join_all;
+use herdless::Source;
+use testbed::Server;
+
+use crate::support::{Instance, Origin, assert_idle, ms, shared, value};
+
+const CAPACITY: u64 = 100;
+
+/// Keys below 1,000 are in Redis, with their own number as their value.
+async fn writer(server: &Server, origin: &Origin) -> Instance {
+    let writer = origin.serve(shared(&server.url())).await;
+    writer.set_many((0..1_000).map(|key| (key, key))).await.unwrap();
+    writer
+}
+
+/// Makes L1 evict, and so count as full for the next seconds.
+async fn overfill(cache: &Instance) {
+    cache.set_many((5_000..5_001 + CAPACITY).map(|key| (key, key))).await.unwrap();
+    assert_eq!(cache.stats().l1_entries, CAPACITY);
+}
+
+async fn sources<const N: usize>(cache: &Instance, key: u64) -> [Source; N] {
+    let mut sources = [Source::Fallback; N];
+    for source in &mut sources {
+        let found = cache.get(&key).await.unwrap().unwrap();
+        assert_eq!(*found, key);
+        *source = found.source();
+    }
+    sources
+}
+
+#[tokio::test]
+async fn a_key_gets_in_on_its_second_read_or_at_once_if_there_is_room() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let writer = writer(&server, &origin).await;
+    let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY)).await;
+    assert_eq!(sources(&cache, 1).await, [Source::L2, Source::L1]);
+    overfill(&cache).await;
+    assert_eq!(sources(&cache, 2).await, [Source::L2, Source::L2, Source::L1]);
+    assert_eq!(origin.loads(), 0);
+    assert_idle([&*writer, &*cache]).await;
+}
+
+#[tokio::test]
+async fn a_loaded_value_and_one_that_several_callers_want_get_in_at_once() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let writer = writer(&server, &origin).await;
+    let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY)).await;
+    overfill(&cache).await;
+    join_all([cache.get(&1), cache.get(&1)]).await;
+    assert_eq!(sources(&cache, 1).await, [Source::L1]);
+    origin.write(2_000, 2_000);
+    assert_eq!(sources(&cache, 2_000).await, [Source::Origin, Source::L1]);
+    assert_idle([&*writer, &*cache]).await;
+}
+
+#[tokio::test]
+async fn an_entry_that_l1_holds_is_always_replaced() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let writer = writer(&server, &origin).await;
+    let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY).l1_ttl(ms(1))).await;
+    assert_eq!(value(cache.get(&1).await), Some(1));
+    cache.stats();
+    overfill(&cache).await;
+
+    // Another value takes its place in Redis, with no notice.
+    server.run::<()>(&["COPY", "herdless:test:2", "herdless:test:1", "REPLACE"]).await;
+    tokio::time::sleep(ms(2)).await;
+    assert_eq!(value(cache.get(&1).await), Some(2));
+    server.kill();
+    assert_eq!(value(cache.get_cached(&1).await), Some(2));
+    assert_eq!(origin.loads(), 0);
+    assert_idle([&*writer, &*cache]).await;
+}
