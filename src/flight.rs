@@ -13,7 +13,6 @@ use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::sync::{Arc, OnceLock};
 
-use crossbeam_utils::CachePadded;
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 use parking_lot::Mutex;
@@ -27,7 +26,7 @@ pub(crate) struct Flights<K, T, M> {
     hasher: RandomState,
 }
 
-type Stripe<K, T, M> = CachePadded<Mutex<HashMap<K, (Arc<Board<T>>, Arc<M>)>>>;
+type Stripe<K, T, M> = Mutex<HashMap<K, (Arc<Board<T>>, Arc<M>)>>;
 
 /// A waiter's end of a flight.
 pub(crate) struct Arrival<T> {

@@ -7,7 +7,6 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use crossbeam_utils::CachePadded;
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -16,7 +15,7 @@ use crate::entry::KeyHash;
 
 const STRIPES: usize = 64;
 
-type Stripe = CachePadded<Mutex<HashMap<KeyHash, Holders>>>;
+type Stripe = Mutex<HashMap<KeyHash, Holders>>;
 
 #[derive(Default)]
 struct Holders {

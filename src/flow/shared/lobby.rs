@@ -51,10 +51,12 @@ impl Lobby {
             members.push(member);
             return None;
         }
-        let members = Arc::new(Mutex::new(Some(vec![member])));
+        let others = self.parties.fetch_add(1, Ordering::Relaxed);
+        let mut members = Vec::with_capacity(if others == 0 { 1 } else { most });
+        members.push(member);
+        let members = Arc::new(Mutex::new(Some(members)));
         doors.retain(|(at, door)| *at != place && door.strong_count() > 0);
         doors.push((place, Arc::downgrade(&members) as _));
-        self.parties.fetch_add(1, Ordering::Relaxed);
         Some(Party { members, parties: self.parties.clone() })
     }
 }
