@@ -216,7 +216,7 @@ impl<K, V> Builder<K, V> {
 /// Size.
 impl<K, V> Builder<K, V> {
     /// The number of values in L1, or their total weight with a [`weigher`](Self::weigher).
-    /// Default: 10,000.
+    /// Once it is full, a key gets in by being read often. Default: 10,000.
     ///
     /// ```
     /// # use herdless::Cache;

@@ -6,19 +6,19 @@
 
 #[cfg(feature = "redis")]
 mod doorkeeper;
+mod entry;
 mod index;
 mod ledger;
 mod tickets;
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
-use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
 use foldhash::quality::RandomState;
 
+pub(crate) use self::entry::{Admission, Entry};
 pub(crate) use self::index::Capacity;
 use self::index::Index;
 use self::ledger::Ledger;
@@ -26,8 +26,7 @@ pub(crate) use self::ledger::{Seq, Validity};
 pub(crate) use self::tickets::Ticket;
 use self::tickets::Tickets;
 use crate::clock::{AtomicTime, Time};
-use crate::entry::{Content, Deadlines, Key, KeyHash, KeyRef, Record, tags_of};
-use crate::policy::reload_pause;
+use crate::entry::{Content, Key, KeyHash, KeyRef, tags_of};
 
 pub(crate) struct L1<K, V> {
     hasher: RandomState,
@@ -40,34 +39,6 @@ pub(crate) struct L1<K, V> {
     doorkeeper: crossbeam_utils::CachePadded<doorkeeper::Doorkeeper>,
 }
 
-// What a hit reads comes first, to share a cache line with the key.
-#[repr(C)]
-pub(crate) struct Entry<V> {
-    pub(crate) content: Content<V>,
-    /// The end of freshness, or of the shorter lifetime in L1.
-    pub(crate) hit_until: Time,
-    /// When a read next starts a reload. Each attempt and each failure moves it on.
-    reload_at: AtomicTime,
-    /// The entry is known to have been valid at this [`Seq`].
-    checked: AtomicU64,
-    /// The tick in which moka last heard of a read.
-    reported: AtomicU16,
-    failures: AtomicU8,
-    load_micros: Option<NonZeroU32>,
-    /// Its ticket's number, which no other entry has.
-    pub(crate) born: Seq,
-    pub(crate) deadlines: Deadlines,
-}
-
-/// A record with the terms on which L1 takes it.
-pub(crate) struct Admission<V> {
-    pub(crate) record: Record<V>,
-    pub(crate) weight: Option<u32>,
-    pub(crate) hit_until: Time,
-    /// If this instance loaded it.
-    pub(crate) load_time: Option<Duration>,
-}
-
 /// How far an entry that has not been invalidated here can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Standing {
@@ -77,49 +48,6 @@ pub(crate) enum Standing {
     Unverified,
     /// The link is down.
     CutOff,
-}
-
-impl<V> Entry<V> {
-    fn new(admission: &Admission<V>, born: Seq) -> Self {
-        let Record { content, deadlines } = &admission.record;
-        Self {
-            content: content.clone(),
-            hit_until: admission.hit_until,
-            reload_at: AtomicTime::new(deadlines.refresh_at),
-            checked: AtomicU64::new(born.0),
-            reported: AtomicU16::new(0),
-            failures: AtomicU8::new(0),
-            load_micros: admission.load_time.map(|took| {
-                NonZeroU32::MIN.saturating_add(took.as_micros().try_into().unwrap_or(u32::MAX))
-            }),
-            born,
-            deadlines: *deadlines,
-        }
-    }
-
-    pub(crate) fn load_time(&self) -> Option<Duration> {
-        self.load_micros.map(|micros| Duration::from_micros(u64::from(micros.get() - 1)))
-    }
-
-    /// True for one caller each time that a reload falls due.
-    pub(crate) fn claim_reload(&self, now: Time) -> bool {
-        let due = self.reload_at.get();
-        now >= due
-            && self
-                .reload_at
-                .advance(due, now + reload_pause(self.failures.load(Ordering::Relaxed)))
-    }
-
-    /// Whether the last attempt to replace this entry failed.
-    pub(crate) fn is_covering(&self) -> bool {
-        self.failures.load(Ordering::Relaxed) > 0
-    }
-
-    pub(crate) fn note_failed_reload(&self, now: Time) {
-        let failures = self.failures.load(Ordering::Relaxed).saturating_add(1);
-        self.failures.store(failures, Ordering::Relaxed);
-        self.reload_at.set(now + reload_pause(failures));
-    }
 }
 
 impl<K, V> L1<K, V>

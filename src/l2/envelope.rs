@@ -22,6 +22,12 @@ pub(super) const MAX_TAGS: usize = 65_535;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Token(pub(super) NonZeroU64);
 
+impl Token {
+    pub(super) fn bytes(self) -> Vec<u8> {
+        self.0.get().to_be_bytes().to_vec()
+    }
+}
+
 /// A random number that names the time between two `clear`s. Generations have no order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Generation(pub(super) u64);

@@ -17,6 +17,12 @@ const IN_NAME: &AsciiSet = &IN_KEY.add(b':').add(b'#');
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Address(pub(super) Bytes);
 
+impl std::fmt::Display for Address {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.escape_ascii().fmt(f)
+    }
+}
+
 /// The names that belong to one cache.
 pub(super) struct Names {
     entry_prefix: String,

@@ -1,4 +1,4 @@
-//! Leases that this instance holds: the guard, the watchdog, and the fenced commit.
+//! Leases that this instance holds: the guard, and the watchdog that renews them.
 //!
 //! Safety rests on the token alone: a commit stores only while the entry still carries it.
 //! Deadlines only decide when a peer may take over.
@@ -17,7 +17,6 @@ use super::notice::Topic;
 use super::register::View;
 use super::scripts;
 use super::space::Space;
-use super::values::Packed;
 use crate::clock::Time;
 use crate::observe::Counter;
 
@@ -26,13 +25,13 @@ pub(super) const MAX_LEASE: Duration = Duration::from_secs(60);
 
 pub(super) struct Leases {
     pub(super) length: Duration,
-    held: Mutex<HashMap<Token, Held>>,
+    held: Mutex<HashMap<Token, Tenure>>,
     /// Given up at that time, and kept until the release has been tried. Its task may never run:
     /// the cache may be shut down first, or the runtime stop.
     unwanted: Mutex<HashMap<Token, (Address, Time)>>,
 }
 
-struct Held {
+struct Tenure {
     address: Address,
     renew_at: Time,
     /// The load timeout, which holds even if the loader blocks its thread and cannot be dropped.
@@ -44,34 +43,9 @@ struct Held {
 /// The right to commit one key. It is renewed while it exists, and released when dropped.
 pub(crate) struct Lease {
     space: Arc<Space>,
-    token: Token,
-    address: Address,
-    view: View,
-}
-
-/// A finished load, on its way to Redis.
-pub(crate) struct Commit {
-    pub(crate) lease: Lease,
-    /// `None` removes the old value and stores nothing.
-    pub(crate) value: Option<Packed>,
-    pub(crate) reach: Reach,
-}
-
-/// Who hears of a commit.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reach {
-    /// Ordinary fills never evict a peer's copy.
-    Waiters,
-    Everyone,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fate {
-    Stored,
-    /// An invalidation overtook the load, or the lease lapsed.
-    Refused,
-    /// Redis failed.
-    Unknown,
+    pub(super) token: Token,
+    pub(crate) address: Address,
+    pub(super) view: View,
 }
 
 impl Leases {
@@ -86,26 +60,20 @@ impl Leases {
     }
 }
 
-impl Token {
-    pub(super) fn bytes(self) -> Vec<u8> {
-        self.0.get().to_be_bytes().to_vec()
-    }
-}
-
 impl Lease {
-    pub(crate) fn address(&self) -> &Address {
-        &self.address
+    pub(super) fn note_committing(&self) {
+        self.space.leases.held.lock().entry(self.token).and_modify(|held| held.committing = true);
     }
 
-    /// Once the lease is known to be gone, there is nothing to release.
-    fn forget(&self) -> Option<Held> {
-        self.space.leases.held.lock().remove(&self.token)
+    /// Once the lease is known to be gone, there is nothing to release. True if it was still held.
+    pub(super) fn forget(&self) -> bool {
+        self.space.leases.held.lock().remove(&self.token).is_some()
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.forget().is_some() {
+        if self.forget() {
             self.space.release_later(vec![(self.token, self.address.clone())]);
         }
     }
@@ -122,7 +90,7 @@ impl Space {
         let renew_at = Time::now() + self.leases.length / 4;
         self.leases.held.lock().insert(
             token,
-            Held { address: address.clone(), renew_at, give_up_at, committing: false },
+            Tenure { address: address.clone(), renew_at, give_up_at, committing: false },
         );
         self.counters.add(Counter::LeasesWon, 1);
         Lease { space: self.clone(), token, address: address.clone(), view }
@@ -206,67 +174,5 @@ impl Space {
                 self.counters.add(Counter::LeasesLost, 1);
             }
         }
-    }
-
-    /// Commits in one exchange. The register is read in the same exchange, which shows a `clear`
-    /// or a tag's invalidation even if its notice has not arrived.
-    pub(crate) async fn commit(&self, commits: Vec<Commit>) -> Vec<Fate> {
-        for Commit { lease, .. } in &commits {
-            self.leases.held.lock().entry(lease.token).and_modify(|held| held.committing = true);
-        }
-        let tags: Vec<&str> = commits.iter().flat_map(Commit::tags).collect();
-        let mut commands: Vec<_> =
-            commits.iter().map(|commit| self.commit_command(commit)).collect();
-        commands.push(self.ask_for_records(&tags));
-        let mut replies = self.run(&commands).await;
-        let records = replies
-            .pop()
-            .and_then(|reply| self.records_from(&tags, reply.map(|reply| reply.value)).ok());
-        if let Some(records) = &records {
-            self.compare(records);
-        }
-        let fate = |(commit, reply): (&Commit, Result<_, _>)| {
-            let overtaken = records
-                .as_ref()
-                .is_some_and(|records| !records.allow(commit.lease.view, commit.tags()));
-            let stored = reply.ok().map(|reply: super::link::Reply| reply.is_yes());
-            if stored.is_some() {
-                commit.lease.forget();
-            }
-            match stored {
-                _ if overtaken => Fate::Refused,
-                Some(true) => Fate::Stored,
-                Some(false) => Fate::Refused,
-                None => Fate::Unknown,
-            }
-        };
-        commits.iter().zip(replies).map(fate).collect()
-    }
-
-    fn commit_command(&self, Commit { lease, value, reach }: &Commit) -> Command {
-        let suffix = self.names.suffix(&lease.address);
-        let (topic, when) = match reach {
-            Reach::Waiters => (Topic::Wake(suffix), "waiters"),
-            Reach::Everyone => (Topic::Key(suffix), "always"),
-        };
-        let command = Command::script(&scripts::COMMIT, &lease.address.0)
-            .arg(lease.token.bytes())
-            .arg(&self.names.channel)
-            .arg(self.notice(topic))
-            .arg(when);
-        match (value, self.link.offset(&lease.address.0)) {
-            (Some(value), Ok(offset)) => {
-                let (envelope, expiry) = value.stamp(lease.token, lease.view, offset);
-                self.register.retain_for(expiry);
-                command.arg(expiry).storing(envelope, lease.token.0)
-            }
-            _ => command,
-        }
-    }
-}
-
-impl Commit {
-    fn tags(&self) -> impl Iterator<Item = &str> {
-        self.value.iter().flat_map(|value| &value.tags).map(String::as_str)
     }
 }

@@ -54,11 +54,8 @@ impl Space {
     /// The backlog goes first, since it may hold a `clear`.
     async fn beat(&self, catching_up: bool) -> Result<(), Fault> {
         if !self.link.any_primary_answers() {
-            return Err(self
-                .link
-                .offset(&self.names.register)
-                .err()
-                .unwrap_or_else(Fault::not_connected));
+            let cause = self.link.offset(&self.names.register).err();
+            return Err(cause.unwrap_or_else(Fault::not_connected));
         }
         let replayed = self.replay().await;
         if catching_up {

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::backlog::Target;
+use super::backlog::{Mark, Target};
 use super::envelope::TagCounter;
 use super::habits::MAX_BYTES_PER_EXCHANGE;
-use super::link::{Command, Fault};
+use super::link::{Command, Fault, Reply};
 use super::notice::Topic;
 use super::register::View;
 use super::scripts;
@@ -73,21 +73,7 @@ impl Space {
             for reply in replies {
                 let Some(change) = changes.pop_front() else { break };
                 match reply {
-                    Ok(reply) => {
-                        match change.target {
-                            Target::Key(_) => {}
-                            Target::Tag(_) => {
-                                self.register.raise_counter(TagCounter(reply.number()))
-                            }
-                            Target::All => self.register.doubt(),
-                        }
-                        self.backlog.lock().confirm(
-                            change.target,
-                            sent,
-                            reply.lineage,
-                            Time::now(),
-                        );
-                    }
+                    Ok(reply) => self.confirm(change.target, sent, &reply),
                     Err(fault) => {
                         unanswered |= fault.is_unanswered();
                         may_yet_store |= fault.is_unanswered() && change.value.is_some();
@@ -105,6 +91,15 @@ impl Space {
             }
         }
         outcome
+    }
+
+    fn confirm(&self, target: Target, sent: Mark, reply: &Reply) {
+        match target {
+            Target::Key(_) => {}
+            Target::Tag(_) => self.register.raise_counter(TagCounter(reply.number())),
+            Target::All => self.register.doubt(),
+        }
+        self.backlog.lock().confirm(target, sent, reply.lineage, Time::now());
     }
 
     fn write_command(&self, change: &Change, view: Option<View>) -> Command {

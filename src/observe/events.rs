@@ -1,7 +1,7 @@
 //! Events: a bounded stream that can never slow a call, and rate-limited warnings.
 
 use std::mem::{Discriminant, discriminant};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -135,22 +135,25 @@ impl<K: Clone> Events<K> {
 
 pub(super) struct Outbox<K> {
     cache: Arc<str>,
-    sender: broadcast::Sender<Event<K>>,
+    /// Made for the first subscriber, since it takes as much memory as fifty entries.
+    sender: OnceLock<broadcast::Sender<Event<K>>>,
     quiet_until: Mutex<HashMap<Discriminant<Event<K>>, Time>>,
 }
 
 impl<K: Clone> Outbox<K> {
     pub(super) fn new(cache: Arc<str>) -> Self {
-        Self { cache, sender: broadcast::Sender::new(CAPACITY), quiet_until: Mutex::default() }
+        Self { cache, sender: OnceLock::new(), quiet_until: Mutex::default() }
     }
 
     pub(super) fn subscribe(&self) -> Events<K> {
-        Events(self.sender.subscribe())
+        Events(self.sender.get_or_init(|| broadcast::Sender::new(CAPACITY)).subscribe())
     }
 
     pub(super) fn send(&self, event: Event<K>) {
         self.log(&event);
-        let _ = self.sender.send(event);
+        if let Some(sender) = self.sender.get() {
+            let _ = sender.send(event);
+        }
     }
 
     fn log(&self, event: &Event<K>) {

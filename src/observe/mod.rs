@@ -3,6 +3,7 @@
 mod alarms;
 mod events;
 mod hot;
+mod latencies;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod stats;
@@ -20,10 +21,11 @@ use self::events::Outbox;
 pub use self::events::{Event, Events};
 use self::hot::Heat;
 pub use self::hot::HotKey;
+pub use self::latencies::Latencies;
 #[cfg(feature = "metrics")]
 pub(crate) use self::metrics::Exporter;
 pub(crate) use self::stats::Counter;
-pub use self::stats::{BreakerState, Latencies, LinkState, Stats};
+pub use self::stats::{BreakerState, LinkState, Stats};
 use crate::clock::Time;
 use crate::entry::KeyHash;
 use crate::error::{Error, ErrorKind};

@@ -58,11 +58,7 @@ impl CircuitBreaker {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        Error::require(
-            self.failures > 0,
-            "circuit_breaker",
-            format!("failures {NOT_ZERO}").as_str(),
-        )
+        Error::require(self.failures > 0, "circuit_breaker", &format!("failures {NOT_ZERO}"))
     }
 }
 

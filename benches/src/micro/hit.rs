@@ -9,7 +9,7 @@ use super::rival::{Config, Entrant, Rival, Work};
 use super::subjects::Herdless;
 use super::suite::{Suite, Unit, counted, shut_down};
 use super::workload::{KeyType, Pattern, Trace};
-use super::{AMALGAM, HERDLESS, MOKA, QUICK_CACHE};
+use super::{AMALGAM, HERDLESS, MOKA, QUICK_CACHE, Subject};
 use crate::cli::Shared;
 use crate::report::Bound;
 
@@ -104,8 +104,9 @@ async fn tagged(suite: &mut Suite) -> Result<()> {
     Ok(())
 }
 
-/// Without Redis, so that every miss is a load.
+/// Without Redis, so that every miss is a load; and herdless with it too, which admits fewer keys.
 async fn hit_ratios(suite: &mut Suite) -> Result<()> {
+    const WITH_REDIS: &str = "herdless+Redis";
     for capacity in [ENTRIES / 100, ENTRIES / 10] {
         let row = format!("hit-ratio/zipf/{capacity}-of-{ENTRIES}");
         if !suite.wants(&row) {
@@ -113,18 +114,27 @@ async fn hit_ratios(suite: &mut Suite) -> Result<()> {
         }
         let trace = Pattern::Zipf.trace(ENTRIES);
         let half = trace.ids.len() as u64 / 2;
-        for entrant in suite.start(KeyType::Integer, || Config::new(capacity, 0, None)).await? {
+        let mut entrants = suite.start(KeyType::Integer, || Config::new(capacity, 0, None)).await?;
+        let config = Config::new(capacity, 0, Some(&suite.backend));
+        let source = config.source.clone();
+        let two_tiers = Entrant::new(WITH_REDIS, Herdless::<u64>::start(config).await?, source);
+        // With every key in Redis, every miss is a read from there.
+        two_tiers.fill(ENTRIES).await?;
+        entrants.push(two_tiers);
+        for entrant in entrants {
             let replay = entrant.caller(Work::Replay(trace.clone()));
             drive(&replay, 0, 1, half).await?;
-            let warm = entrant.source.loads();
+            let warm = entrant.misses();
             drive(&replay, half, 1, half).await?;
-            let missed = (entrant.source.loads() - warm) as f64 / half as f64;
+            let missed = (entrant.misses() - warm) as f64 / half as f64;
             suite.record(&row, entrant.name, Unit::Percent, vec![100.0 * (1.0 - missed)]);
             entrant.shutdown().await;
         }
-        let both = suite.median(&row, MOKA).zip(suite.median(&row, HERDLESS));
-        let behind = both.map(|(moka, ours)| moka - ours);
-        suite.target(format!("{row}: points below moka's"), behind, Bound::AtMost(1.0));
+        for ours in [HERDLESS, WITH_REDIS] {
+            let both = suite.median(&row, MOKA).zip(suite.median(&row, ours));
+            let behind = both.map(|(moka, ours)| moka - ours);
+            suite.target(format!("{row}: {ours}, points below moka's"), behind, Bound::AtMost(1.0));
+        }
     }
     Ok(())
 }

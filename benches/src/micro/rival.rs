@@ -140,9 +140,9 @@ impl Entrant {
         Ok(())
     }
 
-    /// A count that stands still while every read is a hit.
+    /// Reads that memory did not answer.
     pub(super) fn misses(&self) -> u64 {
-        self.source.loads() + self.cache.misses()
+        self.source.loads().max(self.cache.misses())
     }
 
     pub(super) async fn shutdown(self) {

@@ -16,7 +16,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let [Loaded { job: Job { lease: Some(lease), .. }, .. }] = &loaded[..] else {
             return self.commit(l2, loaded).await;
         };
-        let place = (tokio::runtime::Handle::current().id(), l2.shard(lease.address()));
+        let place = (tokio::runtime::Handle::current().id(), l2.shard(&lease.address));
         match self.work.lobbies.commits.enter(place, l2.habits.party_size(), loaded.swap_remove(0))
         {
             Some(party) => self.commit(l2, party.leave().await).await,

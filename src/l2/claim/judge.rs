@@ -88,17 +88,9 @@ impl<K, V: 'static> L2<K, V> {
                 Err(_) => return unreadable(take(OldValue::Replace)),
             }
         }
-        match envelope.lease.map(|(token, deadline)| (token, inquiry.offset.to_local(deadline))) {
-            Some((token, lapses_at))
-                if may_lease && now < lapses_at && lapses_at <= now + MAX_LEASE =>
-            {
-                Step::Done(Verdict::Held(Rival {
-                    address: inquiry.ask.address.clone(),
-                    token,
-                    lapses_at,
-                }))
-            }
-            _ => take(if envelope.body.is_some() { OldValue::Keep } else { OldValue::Replace }),
+        match inquiry.rival(envelope, now).filter(|_| may_lease) {
+            Some(rival) => Step::Done(Verdict::Held(rival)),
+            None => take(if envelope.body.is_some() { OldValue::Keep } else { OldValue::Replace }),
         }
     }
 
@@ -124,6 +116,16 @@ impl<K, V: 'static> L2<K, V> {
             inquiry.stale = Some(unpack()?);
         }
         Ok(None)
+    }
+}
+
+impl<V> Inquiry<'_, V> {
+    /// The lease in the envelope, unless it has lapsed.
+    fn rival(&self, envelope: &Envelope<'_>, now: Time) -> Option<Rival> {
+        let (token, deadline) = envelope.lease?;
+        let lapses_at = self.offset.to_local(deadline);
+        let holds = now < lapses_at && lapses_at <= now + MAX_LEASE;
+        holds.then(|| Rival { address: self.ask.address.clone(), token, lapses_at })
     }
 }
 

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
 use redis::aio::MultiplexedConnection;
 use redis::{
     AsyncConnectionConfig, Cmd, FromRedisValue, ProtocolVersion, PushInfo, RedisConnectionInfo,
@@ -13,10 +12,10 @@ use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Credentials;
+use super::credentials::{CredentialSource, Credentials};
 use super::fault::{Fault, unavailable};
 use super::lag::Lag;
-use crate::error::{BoxError, Error, ErrorKind, shielded_async};
+use crate::error::{Error, ErrorKind, shielded_async};
 
 /// Exchanges that may wait to be written. The client's own default of 50 is soon reached.
 const REQUEST_BUFFER: usize = 4096;
@@ -37,9 +36,6 @@ impl fmt::Debug for Endpoint {
         }
     }
 }
-
-pub(super) type CredentialSource =
-    Arc<dyn Fn() -> BoxFuture<'static, Result<Credentials, BoxError>> + Send + Sync>;
 
 /// Takes each push message, inside the connection's own task and in order with its replies.
 pub(super) type PushHandler = Box<dyn Fn(PushInfo) + Send + Sync>;
@@ -77,23 +73,15 @@ impl Dialer {
                 stream.set_nodelay(true).map_err(unreachable)?;
                 #[cfg(feature = "tls")]
                 if let Some(tls) = &self.tls {
-                    return Connection::over(
-                        tls.secure(host, stream).await.map_err(unreachable)?,
-                        login,
-                        pushes,
-                    )
-                    .await;
+                    let stream = tls.secure(host, stream).await.map_err(unreachable)?;
+                    return Connection::over(stream, login, pushes).await;
                 }
                 Connection::over(stream, login, pushes).await
             }
             #[cfg(unix)]
             Endpoint::Unix(path) => {
-                Connection::over(
-                    tokio::net::UnixStream::connect(path).await.map_err(unreachable)?,
-                    login,
-                    pushes,
-                )
-                .await
+                let stream = tokio::net::UnixStream::connect(path).await.map_err(unreachable)?;
+                Connection::over(stream, login, pushes).await
             }
         }
     }
@@ -101,15 +89,10 @@ impl Dialer {
     async fn login(&self) -> Result<RedisConnectionInfo, Error> {
         let login = RedisConnectionInfo::default().set_skip_set_lib_name();
         let Some(source) = &self.credentials else { return Ok(login) };
-        let Credentials { user, password } =
-            shielded_async("the credentials provider", async { source().await }).await?.map_err(
-                |cause| {
-                    Error::new(
-                        ErrorKind::RedisDenied,
-                        format!("the credentials provider failed: {cause}"),
-                    )
-                },
-            )?;
+        let provided = shielded_async("the credentials provider", async { source().await }).await?;
+        let Credentials { user, password } = provided.map_err(|cause| {
+            Error::new(ErrorKind::RedisDenied, format!("the credentials provider failed: {cause}"))
+        })?;
         Ok(user.into_iter().fold(login.set_password(password), RedisConnectionInfo::set_username))
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, TryFutureExt};
 
-use super::dial::{CredentialSource, Dialer};
+use super::credentials::{CredentialSource, Credentials};
+use super::dial::Dialer;
 use super::url::{Transport, Urls};
 use super::{Link, Settings, Topology};
 use crate::error::{BoxError, Error};
@@ -345,50 +346,6 @@ impl RedisBuilder {
         )?;
         let settings = Settings { topology, dialer, database, key_prefix, command_timeout };
         Ok(Redis(Arc::new(Link::new(settings))))
-    }
-}
-
-/// A user name and a password. `Debug` shows only the name.
-///
-/// ```
-/// # use herdless::Credentials;
-/// assert!(!format!("{:?}", Credentials::new("shop", "hunter2")).contains("hunter2"));
-/// ```
-#[derive(Clone, PartialEq, Eq)]
-pub struct Credentials {
-    pub(super) user: Option<String>,
-    pub(super) password: String,
-}
-
-impl Credentials {
-    /// An ACL user.
-    ///
-    /// ```
-    /// # use herdless::Credentials;
-    /// let login = Credentials::new("shop", "p@ss/word");
-    /// ```
-    pub fn new(user: impl Into<String>, password: impl Into<String>) -> Self {
-        Self { user: Some(user.into()), password: password.into() }
-    }
-
-    /// The default user, whose password `requirepass` sets.
-    ///
-    /// ```
-    /// # use herdless::Credentials;
-    /// let login = Credentials::password("p@ss/word");
-    /// ```
-    pub fn password(password: impl Into<String>) -> Self {
-        Self { user: None, password: password.into() }
-    }
-
-    fn into_source(self) -> CredentialSource {
-        Arc::new(move || std::future::ready(Ok(self.clone())).boxed())
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credentials").field("user", &self.user).finish_non_exhaustive()
     }
 }
 

@@ -23,8 +23,10 @@ use crate::error::Error;
 
 const LIVENESS: Duration = Duration::from_millis(1800);
 
-/// The listeners that hear each channel on this connection.
-type Hearers = Mutex<HashMap<Bytes, Arc<[Weak<dyn Listener>]>>>;
+/// The listeners of each channel, held weakly, or the link would keep its own caches alive.
+type Channels = HashMap<Bytes, Arc<Vec<Weak<dyn Listener>>>>;
+/// Those that are heard on this connection.
+type Hearers = Mutex<Channels>;
 
 pub(super) async fn keep_subscribed(net: &Net) {
     let mut pauses = reconnect_pauses();
@@ -129,32 +131,16 @@ async fn listen(net: &Net, node: &Node) -> Result<(), Fault> {
 /// Brings the channels in line with the listeners, and proves that notices arrive.
 async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(), Fault> {
     let until = Time::now() + LIVENESS;
-    // Held weakly across the waits, or the link would keep its own caches alive.
-    let mut wanted: HashMap<Bytes, Vec<Weak<dyn Listener>>> = HashMap::default();
+    let mut wanted = Channels::default();
     for listener in net.audience.listeners() {
-        wanted.entry(listener.channel().clone()).or_default().push(Arc::downgrade(&listener));
+        let listeners = wanted.entry(listener.channel().clone()).or_default();
+        Arc::make_mut(listeners).push(Arc::downgrade(&listener));
     }
     let before = hearers.lock().clone();
-    let mut client = connection.client.clone();
-    // An ACL may refuse a channel, and so does a full Redis 8. The other channels go on.
-    let mut refused = HashMap::default();
-    for channel in wanted.keys().filter(|channel| !before.contains_key(*channel)) {
-        match client.subscribe(&channel[..]).await.map_err(Fault::from) {
-            Err(fault) if fault.is_refusal() => {
-                let error = fault.error;
-                let message =
-                    format!("cannot SUBSCRIBE to the channel {}: {error}", channel.escape_ascii());
-                refused.insert(channel.clone(), Error::new(error.kind(), message));
-            }
-            subscribed => subscribed?,
-        }
-    }
-    for channel in before.keys().filter(|channel| !wanted.contains_key(*channel)) {
-        client.unsubscribe(&channel[..]).await?;
-    }
+    let refused = resubscribe(connection, &before, &wanted).await?;
     let heard = wanted.iter().filter(|(channel, _)| !refused.contains_key(*channel));
     *hearers.lock() =
-        heard.map(|(channel, listeners)| (channel.clone(), listeners.as_slice().into())).collect();
+        heard.map(|(channel, listeners)| (channel.clone(), listeners.clone())).collect();
     connection.ask::<()>(&redis::cmd("PING")).await?;
     for (channel, listeners) in &wanted {
         let known = |weak| {
@@ -175,15 +161,37 @@ async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(
     Ok(())
 }
 
+/// Returns the channels that were refused, with the reason.
+async fn resubscribe(
+    connection: &Connection,
+    before: &Channels,
+    wanted: &Channels,
+) -> Result<HashMap<Bytes, Error>, Fault> {
+    let mut client = connection.client.clone();
+    // An ACL may refuse a channel, and so does a full Redis 8. The other channels go on.
+    let mut refused = HashMap::default();
+    for channel in wanted.keys().filter(|channel| !before.contains_key(*channel)) {
+        match client.subscribe(&channel[..]).await.map_err(Fault::from) {
+            Err(fault) if fault.is_refusal() => {
+                let error = fault.error;
+                let message =
+                    format!("cannot SUBSCRIBE to the channel {}: {error}", channel.escape_ascii());
+                refused.insert(channel.clone(), Error::new(error.kind(), message));
+            }
+            subscribed => subscribed?,
+        }
+    }
+    for channel in before.keys().filter(|channel| !wanted.contains_key(*channel)) {
+        client.unsubscribe(&channel[..]).await?;
+    }
+    Ok(refused)
+}
+
 fn deliver(hearers: &Hearers, push: &PushInfo) {
     if let (PushKind::Message, [Value::BulkString(channel), Value::BulkString(message)]) =
         (&push.kind, &push.data[..])
     {
-        let listeners = hearers.lock().get(&channel[..]).cloned();
-        for listener in
-            listeners.iter().flat_map(|listeners| listeners.iter()).filter_map(Weak::upgrade)
-        {
-            listener.message(message);
-        }
+        let Some(listeners) = hearers.lock().get(&channel[..]).cloned() else { return };
+        listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener.message(message));
     }
 }

@@ -58,7 +58,10 @@ impl Urls {
             }
             _ => (Transport::Plain, url.to_owned()),
         };
-        let info = plain.into_connection_info().map_err(|_| bad("has a bad scheme, host, port or database number, or a password that needs percent-encoding"))?;
+        let info = plain.into_connection_info().map_err(|_| {
+            bad("has a bad scheme, host, port or database number, or a password that needs \
+                 percent-encoding")
+        })?;
         let endpoint = match info.addr() {
             ConnectionAddr::Tcp(host, port) => Endpoint::Tcp(host.clone(), *port),
             #[cfg(unix)]

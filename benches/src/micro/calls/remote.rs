@@ -28,6 +28,9 @@ pub(super) async fn run(suite: &mut Suite) -> Result<()> {
         for callers in [1, CROWD].into_iter().filter(|&it| it == 1 || size == SMALL) {
             let row = |call| format!("redis/{call}/{name}/{}", counted(callers, "caller"));
             l2_hits(suite, &row("l2-hit"), size, callers).await?;
+            if callers == CROWD {
+                kept_l2_hits(suite, &row("l2-hit-with-room")).await?;
+            }
             cold_fills(suite, &row("cold-fill"), size, callers).await?;
             writes(suite, [&row("set"), &row("invalidate")], size, callers).await?;
         }
@@ -40,14 +43,24 @@ struct Pair {
     cache: LoadingCache<u64, Item>,
     recipe: Arc<Recipe>,
     origin: Arc<Origin>,
+    prefix: String,
 }
 
 impl Pair {
     async fn start(suite: &Suite, capacity: u64, value_size: usize) -> Result<Self> {
         let options = OriginOptions { origin_latency: Duration::ZERO, pool_size: 1024, value_size };
-        let origin = Origin::new(options, u64::MAX);
-        let (redis_url, prefix) = (suite.backend.url(), suite.backend.new_prefix());
-        let source = origin.clone();
+        Self::join(suite, capacity, Origin::new(options, u64::MAX), suite.backend.new_prefix())
+            .await
+    }
+
+    /// Pairs with one prefix share their entries in Redis.
+    async fn join(
+        suite: &Suite,
+        capacity: u64,
+        origin: Arc<Origin>,
+        prefix: String,
+    ) -> Result<Self> {
+        let (redis_url, source) = (suite.backend.url(), origin.clone());
         let cache = Cache::builder("items")
             .ttl(TTL)
             .max_capacity(capacity)
@@ -57,8 +70,9 @@ impl Pair {
                 async move { source.load(key).await }
             })?;
         cache.ready().await?;
-        let setup = Setup { redis_url, prefix, ttl: TTL, capacity, origin: origin.clone() };
-        Ok(Self { cache, recipe: Arc::new(Recipe::connect(setup).await?), origin })
+        let setup =
+            Setup { redis_url, prefix: prefix.clone(), ttl: TTL, capacity, origin: origin.clone() };
+        Ok(Self { cache, recipe: Arc::new(Recipe::connect(setup).await?), origin, prefix })
     }
 
     /// Readers of key `n`, modulo `keys`.
@@ -96,6 +110,26 @@ async fn l2_hits(suite: &mut Suite, row: &str, size: usize, callers: u64) -> Res
         1 => suite.within(row, PLAIN_GET, 1.15),
         _ => suite.faster(row, &[PLAIN_GET], 2.0),
     }
+    pair.end(suite).await
+}
+
+/// Each key is new to a cache that has room for it. Another instance has just put it in Redis.
+async fn kept_l2_hits(suite: &mut Suite, row: &str) -> Result<()> {
+    const MOST_IN_A_ROUND: u64 = 16_384;
+    if !suite.wants(row) {
+        return Ok(());
+    }
+    let filler = Pair::start(suite, 1_000, SMALL).await?;
+    let options = OriginOptions { origin_latency: Duration::ZERO, pool_size: 1, value_size: SMALL };
+    // Its origin has no rows, so a read that Redis does not answer fails the check.
+    let pair = Pair::join(suite, 4_000_000, Origin::new(options, 0), filler.prefix.clone()).await?;
+    let lanes = [HERDLESS, PLAIN_GET].into_iter().zip(pair.readers(u64::MAX));
+    let lanes = lanes
+        .zip(filler.readers(u64::MAX))
+        .map(|((name, read), fill)| Lane::new(name, read).after(fill, MOST_IN_A_ROUND));
+    suite.race(row, CROWD, lanes).await?;
+    suite.faster(row, &[PLAIN_GET], 2.0);
+    let _ = filler.cache.shutdown().await;
     pair.end(suite).await
 }
 
