@@ -74,3 +74,40 @@ async fn an_entry_that_l1_holds_is_always_replaced() {
     assert_eq!(origin.loads(), 0);
     assert_idle([&*writer, &*cache]).await;
 }
+
+/// Key 9,999 weighs more than all of L1, which has room for 10,000 of the others.
+async fn roomy_with_one_giant(server: &Server, origin: &Origin) -> Instance {
+    let weigh = |key: &u64, _: &u64| if *key == 9_999 { 20_000 } else { 1 };
+    let cache = origin.serve(shared(&server.url()).max_capacity(10_000).weigher(weigh)).await;
+    cache.set(9_999, 9_999).await.unwrap();
+    assert_eq!(cache.stats().l1_entries, 0);
+    cache
+}
+
+#[tokio::test]
+async fn a_value_too_heavy_for_l1_does_not_keep_a_warm_up_out() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let writer = writer(&server, &origin).await;
+    let cache = roomy_with_one_giant(&server, &origin).await;
+    assert_eq!(cache.warm_up(0..500, 8, |_| {}).await.unwrap().loaded, 500);
+    assert_eq!(cache.stats().l1_entries, 500);
+    assert_idle([&*writer, &*cache]).await;
+}
+
+#[tokio::test]
+async fn a_value_too_heavy_for_l1_does_not_keep_out_keys_that_are_read_again_and_again() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let writer = writer(&server, &origin).await;
+    writer.set_many((1_000..3_000).map(|key| (key, key))).await.unwrap();
+    let cache = roomy_with_one_giant(&server, &origin).await;
+    for _ in 0..3 {
+        for from in (0..3_000).step_by(100) {
+            cache.get_many(from..from + 100).await.unwrap();
+            assert_eq!(value(cache.get(&9_999).await), Some(9_999));
+            // Lets moka catch up.
+            cache.stats();
+        }
+    }
+    assert_eq!(cache.stats().l1_entries, 3_000);
+    assert_idle([&*writer, &*cache]).await;
+}

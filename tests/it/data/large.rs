@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use herdless::{Cache, Credentials, Delivery, Redis, Source};
-use testbed::{Cluster, Server, eventually};
+use testbed::{Cluster, Relay, Server, eventually};
 use tokio::sync::oneshot;
 
 use crate::access::{EVERY_SERVER, documented};
@@ -171,4 +171,80 @@ async fn on_a_cluster_they_are_stored_at_each_stage_of_resharding() {
     migration.finish().await;
     store("d").await;
     assert_eq!(to.commands().await.of("rename"), 2);
+}
+
+#[tokio::test]
+async fn they_are_stored_after_a_script_flush() {
+    let server = Server::start().await;
+    let (writer, reader) = (on(&server).await, on(&server).await);
+    writer.set(1, large("a")).await.unwrap();
+    fill(&writer, 2, large("a")).await;
+    server.run::<()>(&["SCRIPT", "FLUSH"]).await;
+    let batch = [(3, "first".into()), (3, large("b")), (4, large("first")), (4, "c".into())];
+    assert_eq!(writer.set_many(batch).await.unwrap(), Delivery::Confirmed);
+    fill(&writer, 5, large("d")).await;
+
+    for (key, text) in [(3, large("b")), (4, "c".into()), (5, large("d"))] {
+        assert_eq!(stored(&reader, key).await, Some(text));
+    }
+    assert_eq!(server.keys(STAGED).await, [""; 0]);
+    assert_eq!(writer.stats().redis_errors, 0);
+    assert_idle([&writer, &reader]).await;
+}
+
+#[tokio::test]
+async fn a_staged_value_that_expires_before_its_script_is_sent_again() {
+    let server = Server::start().await;
+    let relay = Relay::start(&server).await;
+    let (writer, reader) = (texts(patient().open(relay.url()).unwrap()).await, on(&server).await);
+    writer.set(1, large("a")).await.unwrap();
+    relay.commands().requests().hold_from("EVALSHA");
+    let outlast = async {
+        eventually("it is staged", || async { server.keys(STAGED).await.len() == 1 }).await;
+        eventually("it expires", || async { server.keys(STAGED).await.is_empty() }).await;
+        relay.commands().requests().release();
+    };
+    assert_eq!(tokio::join!(writer.set(1, large("b")), outlast).0.unwrap(), Delivery::Confirmed);
+    assert_eq!(stored(&reader, 1).await, Some(large("b")));
+    assert_idle([&writer, &reader]).await;
+}
+
+#[tokio::test]
+async fn an_overtaken_load_is_refused_by_a_server_that_has_become_a_replica() {
+    for text in ["small old".into(), large("old")] {
+        let (server, primary) = (Server::start().await, Server::start().await);
+        // Frozen, so that the replica keeps its own data.
+        primary.freeze();
+        let relay = Relay::start(&server).await;
+        let cache = texts(patient().open(relay.url()).unwrap()).await;
+        let (marker, size) = (text[..9].to_owned(), text.len());
+        relay.commands().requests().hold_from(marker);
+        let overtake = async {
+            relay.commands().requests().held().await;
+            server.run::<()>(&["DEL", "herdless:test:1"]).await;
+            server.run::<()>(&["REPLICAOF", "127.0.0.1", &primary.port().to_string()]).await;
+            relay.commands().requests().release();
+        };
+        tokio::join!(fill(&cache, 1, text), overtake);
+
+        let kept = cache.get_cached(&1).await.unwrap().map(|it| (it.source(), it.is_stale()));
+        assert_eq!((kept, cache.stats().refused_commits), (None, 1), "{size} bytes");
+        assert_idle([&cache]).await;
+    }
+}
+
+#[tokio::test]
+async fn without_the_right_to_rename_a_set_takes_one_round_trip() {
+    let server = Server::start().await;
+    let mut acl = documented(EVERY_SERVER);
+    acl.retain(|word| *word != "+rename");
+    server.run::<()>(&acl).await;
+    let relay = Relay::start(&server).await;
+    let link = Redis::builder().credentials(Credentials::new("app", "secret"));
+    let cache = texts(link.command_timeout(ms(1_000)).open(relay.url()).unwrap()).await;
+    // The deadline has room for one round trip, and not for two.
+    relay.commands().requests().delay(ms(600));
+    assert_eq!(cache.set(1, "small".into()).await.unwrap(), Delivery::Confirmed);
+    assert_eq!(cache.set(2, large("a")).await.unwrap(), Delivery::Confirmed);
+    assert_idle([&cache]).await;
 }

@@ -1,6 +1,7 @@
 //! `Singleflight`: one test for each way in which a call can end.
 
 use std::future::{Ready, pending};
+use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, poll};
@@ -117,4 +118,24 @@ fn no_runtime_is_an_error() {
     let result = flights.run("key".into(), unwanted).now_or_never().unwrap();
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Runtime);
     assert!(flights.is_empty());
+}
+
+#[tokio::test]
+async fn a_lone_caller_gets_the_result_itself_and_not_a_copy() {
+    let flights = Singleflight::<u8, Vec<u8>>::new();
+    let made = vec![7; 1_000];
+    let address = made.as_ptr().addr();
+    let result = flights.run(1, || async { made }).await.unwrap();
+    assert_eq!(result.as_ptr().addr(), address);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn nothing_holds_a_result_once_its_only_caller_has_it() {
+    let flights = Singleflight::<u8, Arc<u8>>::new();
+    let mut still_shared = 0;
+    for _ in 0..20_000 {
+        let result = flights.run(1, || async { Arc::new(7) }).await.unwrap();
+        still_shared += usize::from(Arc::into_inner(result).is_none());
+    }
+    assert_eq!(still_shared, 0);
 }
