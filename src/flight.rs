@@ -11,11 +11,12 @@
 use std::borrow::Borrow;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 const STRIPES: usize = 32;
@@ -36,14 +37,24 @@ pub(crate) struct Arrival<T> {
 
 /// Where the pilot posts its news, and then rings the bell.
 struct Board<T> {
-    delays: Mutex<Vec<Delay>>,
-    /// `None` inside if the flight was abandoned.
-    end: OnceLock<Option<T>>,
+    notes: RwLock<Notes<T>>,
+    /// Once the flight has ended this can only fall, and the last arrival takes the result itself.
+    arrivals: AtomicUsize,
     bell: Notify,
 }
 
+struct Notes<T> {
+    delays: Vec<Delay>,
+    /// With no result if the flight was abandoned. Only the last arrival writes after this is set,
+    /// so no one waits for a reader who is cloning it.
+    end: Option<Option<T>>,
+}
+
 /// The pilot's end of the board. Dropping it ends the flight.
-struct Herald<T>(Arc<Board<T>>);
+struct Herald<T> {
+    board: Arc<Board<T>>,
+    result: Option<T>,
+}
 
 pub(crate) enum News<T> {
     Landed(T),
@@ -87,22 +98,21 @@ impl<K: Hash + Eq + Clone, T: Clone, M: Default> Flights<K, T, M> {
 
     pub(crate) fn join(&self, key: K) -> Joined<K, T, M> {
         let stripe = self.stripe(&key);
-        let (board, shared, pilot) = match stripe.lock().entry(key) {
+        match stripe.lock().entry(key) {
             Entry::Occupied(flight) => {
-                let (board, shared) = flight.get().clone();
-                (board, shared, None)
+                let (board, shared) = flight.get();
+                Joined { arrival: Arrival::new(board), shared: shared.clone(), pilot: None }
             }
             Entry::Vacant(vacancy) => {
-                let (delays, end, bell) = Default::default();
-                let (board, shared) = (Arc::new(Board { delays, end, bell }), Arc::<M>::default());
+                let (board, shared) = (Arc::new(Board::new()), Arc::<M>::default());
                 let key = vacancy.key().clone();
                 vacancy.insert((board.clone(), shared.clone()));
                 let slot = Slot { stripe: stripe.clone(), key, shared: shared.clone() };
-                let herald = Herald(board.clone());
-                (board, shared, Some(Pilot { slot, herald }))
+                let arrival = Arrival::new(&board);
+                let herald = Herald { board, result: None };
+                Joined { arrival, shared, pilot: Some(Pilot { slot, herald }) }
             }
-        };
-        Joined { arrival: Arrival { board, delays_heard: 0 }, shared, pilot }
+        }
     }
 
     /// The key's flight goes on for its waiters, and later callers start a new one.
@@ -162,38 +172,71 @@ impl<K: Hash + Eq, T: Clone, M> Pilot<K, T, M> {
     /// Gives [`News::Delayed`] to every waiter, present and future.
     #[cfg(feature = "redis")]
     pub(crate) fn announce(&self, delay: Delay) {
-        self.herald.0.delays.lock().push(delay);
-        self.herald.0.bell.notify_waiters();
+        self.herald.board.post(|notes| notes.delays.push(delay));
     }
 
-    pub(crate) fn land(self, result: T) {
-        drop(self.slot);
-        let _ = self.herald.0.end.set(Some(result));
+    pub(crate) fn land(mut self, result: T) {
+        self.herald.result = Some(result);
     }
 }
 
 impl<T> Drop for Herald<T> {
     fn drop(&mut self) {
-        self.0.end.get_or_init(|| None);
-        self.0.bell.notify_waiters();
+        self.board.post(|notes| notes.end = Some(self.result.take()));
+    }
+}
+
+impl<T> Board<T> {
+    fn new() -> Self {
+        let notes = RwLock::new(Notes { delays: Vec::new(), end: None });
+        Self { notes, arrivals: AtomicUsize::new(0), bell: Notify::new() }
+    }
+
+    fn post(&self, write: impl FnOnce(&mut Notes<T>)) {
+        write(&mut self.notes.write());
+        self.bell.notify_waiters();
+    }
+
+    fn read(&self, delays_heard: &mut usize) -> Option<News<T>>
+    where
+        T: Clone,
+    {
+        let notes = self.notes.read();
+        if let Some(&delay) = notes.delays.get(*delays_heard) {
+            *delays_heard += 1;
+            return Some(News::Delayed(delay));
+        }
+        let end = notes.end.as_ref()?;
+        let result = if self.arrivals.load(Ordering::Acquire) > 1 {
+            end.clone()
+        } else {
+            drop(notes);
+            self.notes.write().end.as_mut()?.take()
+        };
+        Some(result.map_or(News::Abandoned, News::Landed))
+    }
+}
+
+impl<T> Drop for Arrival<T> {
+    fn drop(&mut self) {
+        self.board.arrivals.fetch_sub(1, Ordering::Release);
     }
 }
 
 impl<T: Clone> Arrival<T> {
-    /// Safe to cancel.
+    /// Called under the map's lock, so before the flight can end.
+    fn new(board: &Arc<Board<T>>) -> Self {
+        board.arrivals.fetch_add(1, Ordering::Relaxed);
+        Self { board: board.clone(), delays_heard: 0 }
+    }
+
+    /// Safe to cancel. Not to be called again after `Landed` or `Abandoned`.
     pub(crate) async fn news(&mut self) -> News<T> {
-        let board = &*self.board;
         loop {
             // Made before the board is read, so that no ring can fall between.
-            let rung = board.bell.notified();
-            // Read first and told last, so that no delay is missed.
-            let end = board.end.get();
-            if let Some(&delay) = board.delays.lock().get(self.delays_heard) {
-                self.delays_heard += 1;
-                return News::Delayed(delay);
-            }
-            if let Some(end) = end {
-                return end.clone().map_or(News::Abandoned, News::Landed);
+            let rung = self.board.bell.notified();
+            if let Some(news) = self.board.read(&mut self.delays_heard) {
+                return news;
             }
             rung.await;
         }

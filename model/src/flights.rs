@@ -47,6 +47,25 @@ fn callers_who_meet_have_one_pilot_and_one_result() {
 }
 
 #[test]
+fn the_waiter_who_takes_the_result_is_the_last() {
+    sample(|| {
+        let flights = Arc::new(Map::new());
+        let pilot = flights.join(KEY).pilot.unwrap();
+        let wait = |flights: Arc<Map>| {
+            if let Joined { arrival, pilot: None, .. } = flights.join(KEY) {
+                assert_eq!(block_on(arrival.landed()), Some(7));
+            }
+        };
+        let early = [(); 2].map(|()| flights.join(KEY).arrival);
+        let early = early.map(|arrival| spawn(move || block_on(arrival.landed())));
+        let late = spawn(move || wait(flights));
+        pilot.land(7);
+        assert_eq!(early.map(|waiter| waiter.join().unwrap()), [Some(7); 2]);
+        late.join().unwrap();
+    });
+}
+
+#[test]
 fn the_slot_is_free_before_a_waiter_wakes() {
     fn model(lands: bool) {
         let flights = Map::new();

@@ -64,7 +64,7 @@ pub(super) struct Filled<V> {
     /// The number of the ticket under which it was read or loaded.
     pub(super) began: Seq,
     /// False if an invalidation overtook it. Then only callers from before `began` may have it.
-    pub(super) kept: bool,
+    pub(super) valid: bool,
 }
 
 impl<V> Clone for Filled<V> {
@@ -143,7 +143,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let want = job.want;
         self.land(
             job,
-            Ok(Filled { record, source: Source::L1, want, began: ticket.issued(), kept: true }),
+            Ok(Filled { record, source: Source::L1, want, began: ticket.issued(), valid: true }),
         );
         None
     }
@@ -156,8 +156,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         admission: Admission<V>,
         source: Source,
     ) {
-        let kept = self.l1.store(job.key(), ticket, &admission);
-        self.hand_over(job, ticket, admission.record, source, kept);
+        let valid = self.l1.store(job.key(), ticket, &admission);
+        self.hand_over(job, ticket, admission.record, source, valid);
     }
 
     pub(super) fn hand_over(
@@ -166,13 +166,13 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         ticket: &Ticket,
         record: Record<V>,
         source: Source,
-        kept: bool,
+        valid: bool,
     ) {
-        if !kept && source == Source::Origin {
+        if !valid && source == Source::Origin {
             self.observer.count(Counter::RefusedCommits);
         }
         let want = job.want;
-        self.land(job, Ok(Filled { record, source, want, began: ticket.issued(), kept }));
+        self.land(job, Ok(Filled { record, source, want, began: ticket.issued(), valid }));
     }
 
     fn land(&self, job: Job<K, V>, outcome: Outcome<V>) {

@@ -189,7 +189,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let still_valid = || self.l1.judge(filled.began, &filled.record.content) == Validity::Valid;
         match call.mode {
             Mode::Reload => began_later && filled.want == Want::Reload,
-            Mode::Normal | Mode::Strict => began_later || (filled.kept && still_valid()),
+            Mode::Normal | Mode::Strict => began_later || (filled.valid && still_valid()),
         }
     }
 

@@ -123,8 +123,16 @@ where
     }
 
     #[inline]
-    pub(super) fn is_evicting(&self) -> bool {
+    fn is_evicting(&self) -> bool {
         self.shared.pressure.load(Ordering::Relaxed) > 0
+    }
+
+    /// Whether a new value of this weight would have to win a place. Evictions alone do not show
+    /// that, since a value that is heavier than the whole capacity causes one too.
+    #[cfg(feature = "redis")]
+    pub(super) fn is_full_for(&self, weight: u32) -> bool {
+        let needed = self.weight().saturating_add(weight.into());
+        self.is_evicting() && self.values.policy().max_capacity().is_some_and(|most| needed > most)
     }
 
     #[inline(never)]

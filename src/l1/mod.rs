@@ -174,8 +174,9 @@ where
     /// Whether a value for this key is not worth storing: L1 is full, holds nothing that the value
     /// would replace, and has not been asked for the key lately.
     #[cfg(feature = "redis")]
-    pub(crate) fn would_reject(&self, key: &Key<K>) -> bool {
-        self.index.is_evicting()
+    pub(crate) fn would_reject(&self, key: &Key<K>, admission: &Admission<V>) -> bool {
+        admission.record.content.is_some()
+            && self.index.is_full_for(admission.weight.unwrap_or(1))
             && self.index.find(key.borrowed(), None, |_| Some(())).is_none()
             && self.doorkeeper.is_stranger(key.hash, || self.index.len())
     }

@@ -81,7 +81,7 @@ impl Space {
             (Some(value), Ok(offset)) => {
                 let (envelope, expiry) = value.stamp(lease.token, lease.view, offset);
                 self.register.retain_for(expiry);
-                command.arg(expiry).storing(envelope, lease.token.0)
+                self.storing(command.arg(expiry), envelope, lease.token)
             }
             _ => command,
         }

@@ -186,7 +186,7 @@ impl Space {
         }
     }
 
-    /// Makes the register if it is lost, drops its expired records, and resignal its expiry.
+    /// Makes the register if it is lost, drops its expired records, and renews its expiry.
     pub(super) async fn open_register(&self) -> Result<View, Fault> {
         self.open_register_from(TagCounter::default()).await
     }

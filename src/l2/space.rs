@@ -1,7 +1,7 @@
 //! One cache's place in Redis: its names, its state on the link, and the notices that it hears.
 
 use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -53,6 +53,8 @@ pub(crate) struct Space {
     /// Cuts short the wait for the next heartbeat.
     pub(super) chores: Notify,
     pub(super) sender: Bytes,
+    /// As of the last check of the ACL. Staging needs it.
+    pub(super) may_rename: AtomicBool,
     pub(super) counters: Arc<Counters>,
     last_error: Mutex<Option<Error>>,
     tokens: AtomicU64,
@@ -116,6 +118,7 @@ impl Space {
             phase: watch::Sender::new(Phase::Starting),
             chores: Notify::new(),
             sender: format!("{:016x}", options.seed).into(),
+            may_rename: AtomicBool::new(false),
             counters,
             last_error: Mutex::new(None),
             tokens: AtomicU64::new(options.seed),
@@ -218,6 +221,14 @@ impl Space {
 
     pub(super) fn notice(&self, topic: Topic<'_>) -> Bytes {
         Notice { sender: &self.sender, topic }.encode()
+    }
+
+    /// Ends a script's arguments with the envelope that it is to store.
+    pub(super) fn storing(&self, script: Command, envelope: Bytes, fill: Token) -> Command {
+        match self.may_rename.load(Ordering::Relaxed) {
+            true => script.stageable_arg(envelope, fill.0),
+            false => script.arg(envelope),
+        }
     }
 
     pub(super) async fn run(&self, commands: &[Command]) -> Vec<Result<Reply, Fault>> {

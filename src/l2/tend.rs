@@ -1,5 +1,6 @@
 //! A cache's background work in Redis (heartbeat, replay, watchdog), and its orderly end.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::backlog::Target;
@@ -68,7 +69,8 @@ impl Space {
         let check = Command::script(&scripts::RIGHTS, &self.names.register)
             .arg(self.names.address("0").0)
             .arg(&self.names.channel);
-        let forbidden: String = self.run_one(check).await?.parse()?;
+        let (forbidden, may_rename): (String, bool) = self.run_one(check).await?.parse()?;
+        self.may_rename.store(may_rename, Ordering::Relaxed);
         if forbidden.is_empty() {
             return Ok(());
         }

@@ -124,7 +124,7 @@ impl Space {
                 let fill = self.token();
                 let (envelope, expiry) = value.stamp(fill, view, offset);
                 self.register.retain_for(expiry);
-                delete.arg(too_late.millis()).arg(expiry).storing(envelope, fill.0)
+                self.storing(delete.arg(too_late.millis()).arg(expiry), envelope, fill)
             }
         }
     }

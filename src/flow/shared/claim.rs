@@ -164,14 +164,12 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// since reading it again would cost no load.
     fn adopt(&self, job: Job<K, V>, ticket: &Ticket, record: Record<V>) {
         let key = job.key();
-        let in_passing = job.want == Want::Fresh
-            && job.pilot.shared().callers() == 1
-            && record.content.is_some();
-        if in_passing && self.l1.would_reject(key) {
-            let valid = self.l1.honours(key, ticket, &record.content);
-            return self.hand_over(job, ticket, record, Source::L2, valid);
-        }
+        let in_passing = job.want == Want::Fresh && job.pilot.shared().callers() == 1;
         match self.admit(&key.value, record) {
+            Ok(admission) if in_passing && self.l1.would_reject(key, &admission) => {
+                let valid = self.l1.honours(key, ticket, &admission.record.content);
+                self.hand_over(job, ticket, admission.record, Source::L2, valid);
+            }
             Ok(admission) => self.succeed(job, ticket, admission, Source::L2),
             Err(error) => self.fail(job, error),
         }

@@ -102,7 +102,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             Some(Ok(filled)) if filled.record.deadlines.span().is_zero() => {
                 (now + state.interval.min(self.policy.ttl.load()).max(SHORTEST_INTERVAL), 0)
             }
-            Some(Ok(filled)) if filled.kept => {
+            Some(Ok(filled)) if filled.valid => {
                 let deadlines = &filled.record.deadlines;
                 let due = Want::Young(state.interval).met_until(deadlines);
                 (due.max(deadlines.loaded_at + SHORTEST_INTERVAL), 0)

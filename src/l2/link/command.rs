@@ -81,9 +81,9 @@ impl Command {
         self
     }
 
-    /// Ends a script's arguments with the bytes that it is to store. No other command, from any
+    /// A script's last argument, which is staged if it is large. No other command, from any
     /// instance, has the same `unique` number.
-    pub(in crate::l2) fn storing(self, bytes: Bytes, unique: NonZeroU64) -> Self {
+    pub(in crate::l2) fn stageable_arg(self, bytes: Bytes, unique: NonZeroU64) -> Self {
         // It starts as the key does, for the ACL, and has the key as its hash tag, for the slot.
         let stage = |key| [key, &b"{"[..], key, format!("}}{unique:x}").as_bytes()].concat();
         Self { stage: (bytes.len() >= STAGE_FROM).then(|| stage(&self.key)), ..self }.arg(bytes)

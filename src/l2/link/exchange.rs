@@ -21,7 +21,7 @@ use crate::clock::Time;
 
 /// Enough for MOVED, ASK and NOSCRIPT in turn, with a slot that moves on meanwhile.
 const MAX_ROUNDS: usize = 6;
-/// Staging that fails has sent its value twice, and the cause may last: an ACL without `RENAME`.
+/// Staging that fails has sent its value twice, and the cause may last: a full server, say.
 const STAGING_PAUSE: Duration = Duration::from_secs(60);
 
 /// One sending of the command at `index`.

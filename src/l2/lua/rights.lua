@@ -1,6 +1,6 @@
 -- Finds what the ACL forbids of all that a cache does. KEYS[1]: the register.
 -- ARGV: a key like the entries' keys; the channel.
--- Replies with the first forbidden command, or with an empty string.
+-- Replies with the first forbidden command or an empty string, and 1 if values can be staged.
 local entry, register = ARGV[1], KEYS[1]
 for _, command in ipairs({
   { 'PUBLISH', ARGV[2], '' },
@@ -17,6 +17,8 @@ for _, command in ipairs({
   { 'ZADD', register, 0, '' },
   { 'ZREMRANGEBYSCORE', register, 0, 0 },
 }) do
-  if not redis.acl_check_cmd(unpack(command)) then return command[1] end
+  if not redis.acl_check_cmd(unpack(command)) then return { command[1], 0 } end
 end
-return ''
+-- A server may have been configured without it.
+local known, allowed = pcall(redis.acl_check_cmd, 'RENAME', entry, entry)
+return { '', known and allowed and 1 or 0 }
