@@ -115,6 +115,11 @@ impl Policy {
         limit.min(deadlines.fresh_until)
     }
 
+    /// When a read may first start a reload. Until then, it is a plain hit.
+    pub(crate) fn reload_at(&self, deadlines: &Deadlines) -> Time {
+        if self.refresh_ahead { deadlines.refresh_at } else { deadlines.fresh_until }
+    }
+
     fn jittered(&self, life: Duration) -> Duration {
         life.saturating_sub(life.mul_f64(self.jitter * fastrand::f64()))
     }

@@ -182,7 +182,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             _ => None,
         };
         let hit_until = self.policy.hit_until(|| self.clock.now(), &record.deadlines);
-        Ok(Admission { record, weight, hit_until, load_time: None })
+        let reload_at = self.policy.reload_at(&record.deadlines);
+        Ok(Admission { record, weight, hit_until, reload_at, load_time: None })
     }
 
     pub(crate) fn stats(&self) -> Stats {

@@ -59,8 +59,8 @@ pub(super) fn plan<V>(
     let expired = now >= entry.deadlines.fresh_until;
     if standing == Standing::Current && now < entry.hit_until {
         // A failed fill makes a reload fall due sooner, which is no reason to refresh this early.
-        let ahead = policy.refresh_ahead && now >= entry.deadlines.refresh_at;
-        return Plan::Serve(if ahead { Reload::IfDue } else { Reload::No });
+        let due = now >= policy.reload_at(&entry.deadlines);
+        return Plan::Serve(if due { Reload::IfDue } else { Reload::No });
     }
     if tolerance == Tolerance::FreshOnly {
         return Plan::Fill;

@@ -33,6 +33,7 @@ pub(crate) struct Admission<V> {
     pub(crate) record: Record<V>,
     pub(crate) weight: Option<u32>,
     pub(crate) hit_until: Time,
+    pub(crate) reload_at: Time,
     /// If this instance loaded it.
     pub(crate) load_time: Option<Duration>,
 }
@@ -43,7 +44,7 @@ impl<V> Entry<V> {
         Self {
             content: content.clone(),
             hit_until: admission.hit_until,
-            reload_at: AtomicTime::new(deadlines.refresh_at),
+            reload_at: AtomicTime::new(admission.reload_at),
             checked: AtomicU64::new(born.0),
             reported: AtomicU16::new(0),
             failures: AtomicU8::new(0),
