@@ -4,7 +4,8 @@ use futures_util::future::join_all;
 use herdless::Source;
 use testbed::Server;
 
-use crate::support::{Instance, Origin, assert_idle, ms, shared, value};
+use crate::one_load::rig::until_heard;
+use crate::support::{Instance, Origin, assert_idle, local, ms, shared, value};
 
 const CAPACITY: u64 = 100;
 
@@ -110,4 +111,47 @@ async fn a_value_too_heavy_for_l1_does_not_keep_out_keys_that_are_read_again_and
     }
     assert_eq!(cache.stats().l1_entries, 3_000);
     assert_idle([&*writer, &*cache]).await;
+}
+
+#[tokio::test]
+async fn room_that_invalidations_have_made_is_used_at_once() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let writer = writer(&server, &origin).await;
+    let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY)).await;
+    overfill(&cache).await;
+    cache.invalidate_many(5_000..5_050).await.unwrap();
+    assert_eq!(sources(&cache, 1).await, [Source::L2, Source::L1]);
+    assert_idle([&*writer, &*cache]).await;
+}
+
+#[tokio::test]
+async fn a_warm_up_after_a_clear_fills_l1() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY)).await;
+    overfill(&cache).await;
+    cache.clear().await.unwrap();
+    let writer = writer(&server, &origin).await;
+    until_heard(&writer, &cache).await;
+    cache.stats();
+    assert_eq!(cache.warm_up(0..50, 8, |_| {}).await.unwrap().loaded, 50);
+    cache.stats();
+    server.kill();
+    let kept = join_all((0..50).map(async |key| value(cache.get_cached(&key).await))).await;
+    assert_eq!(kept.iter().flatten().count(), 50);
+}
+
+#[tokio::test]
+async fn a_warm_up_after_a_clear_fills_l1_with_no_redis() {
+    let origin = Origin::default();
+    let cache = origin.serve(local().max_capacity(CAPACITY)).await;
+    overfill(&cache).await;
+    for key in 5_000..5_100 {
+        cache.get_cached(&key).await.unwrap();
+    }
+    cache.stats();
+    cache.clear().await.unwrap();
+    assert_eq!(cache.warm_up(0..50, 8, |_| {}).await.unwrap().loaded, 50);
+    cache.stats();
+    let kept = join_all((0..50).map(async |key| value(cache.get_cached(&key).await))).await;
+    assert_eq!(kept.iter().flatten().count(), 50);
 }

@@ -8,7 +8,9 @@ use testbed::{Server, eventually};
 use tokio::runtime::Handle;
 
 use crate::one_load::peer::Peer;
-use crate::one_load::rig::{FOREVER, KEY, Options, Pair, fresh, promptly, stale, until};
+use crate::one_load::rig::{
+    FOREVER, KEY, Options, Pair, fresh, promptly, stale, until, until_down,
+};
 use crate::support::{Instance, Origin, assert_idle, local, ms, shared, spawn_get, value};
 
 const HOUR: i64 = 3_600;
@@ -231,4 +233,71 @@ async fn a_read_that_never_loads_finds_either_tier_and_waits_for_no_load() {
     }
     assert_eq!(origin.loads(), 1);
     pair.finish().await;
+}
+
+/// A holds version 1, which has expired. Redis holds version 2, fresh but due for a refresh.
+async fn behind_redis(options: impl Fn(Options) -> Options) -> Pair {
+    let pair = Pair::with(|base| options(base.refresh_ahead(false))).await;
+    let Pair { a, b, origin, server, .. } = &pair;
+    a.set_with_ttl(7, 1, ms(1)).await.unwrap();
+    eventually("it expires", || async {
+        a.get_cached(&7).await.unwrap().is_none_or(|it| it.is_stale())
+    })
+    .await;
+    origin.write(7, 2);
+    assert_eq!(fresh(b.get_strict(&7).await), 2);
+    // Copies "loaded at" over "due for a refresh at".
+    let age = "redis.call('SETRANGE', KEYS[1], 60, redis.call('GETRANGE', KEYS[1], 52, 59))";
+    server.run::<()>(&["EVAL", age, "1", KEY]).await;
+    pair
+}
+
+#[tokio::test]
+async fn without_refresh_ahead_a_revalidation_takes_a_fresh_value_from_redis() {
+    let pair = behind_redis(|options| options.stale_while_revalidate(FOREVER)).await;
+    assert_eq!(stale(pair.a.get(&7).await), 1);
+    pair.finish().await;
+    assert_eq!((fresh(pair.a.get(&7).await), pair.origin.loads()), (2, 1));
+}
+
+#[tokio::test]
+async fn a_strict_read_that_joins_a_failing_revalidation_gets_the_fresh_value_in_redis() {
+    let pair = behind_redis(|options| options.stale_while_revalidate(FOREVER)).await;
+    pair.origin.set_failing(true);
+    assert_eq!(stale(pair.a.get(&7).await), 1);
+    assert_eq!(fresh(pair.a.get_strict(&7).await), 2);
+    pair.finish().await;
+}
+
+#[tokio::test]
+async fn without_refresh_ahead_a_failed_reload_starts_no_load_before_the_ttl_ends() {
+    let (cache, origin, clock) = aging(|options| options.stale_while_revalidate(FOREVER)).await;
+    origin.set_failing(true);
+    let _ = cache.reload(&7).await;
+    origin.set_failing(false);
+    clock.advance(ms(9_999));
+    assert_eq!(fresh(cache.get(&7).await), 1);
+    assert_idle([&*cache]).await;
+    assert_eq!(origin.loads(), 2);
+    clock.advance(ms(1));
+    assert_eq!(stale(cache.get(&7).await), 1);
+    assert_idle([&*cache]).await;
+    assert_eq!((fresh(cache.get(&7).await), origin.loads()), (2, 3));
+}
+
+#[tokio::test]
+async fn without_refresh_ahead_an_expired_value_is_reloaded_while_redis_is_down() {
+    let pair = Pair::with(|options| options.refresh_ahead(false).l1_ttl(ms(1))).await;
+    let Pair { a, origin, server, .. } = &pair;
+    a.set_with_ttl(7, 0, ms(500)).await.unwrap();
+    a.set(8, 0).await.unwrap();
+    server.kill();
+    until_down(a).await;
+    eventually("the expired key is reloaded", || async {
+        assert_eq!(stale(a.get(&8).await), 0);
+        value(a.get(&7).await) == Some(1)
+    })
+    .await;
+    pair.finish().await;
+    assert_eq!(origin.loads(), 1);
 }

@@ -248,3 +248,17 @@ async fn without_the_right_to_rename_a_set_takes_one_round_trip() {
     assert_eq!(cache.set(2, large("a")).await.unwrap(), Delivery::Confirmed);
     assert_idle([&cache]).await;
 }
+
+#[tokio::test]
+async fn they_are_stored_after_the_right_to_rename_is_taken_away() {
+    let server = Server::start().await;
+    let (writer, loader, reader) = (on(&server).await, on(&server).await, on(&server).await);
+    server.run::<()>(&["ACL", "SETUSER", "default", "-rename"]).await;
+    assert_eq!(writer.set(1, large("a")).await.unwrap(), Delivery::Confirmed);
+    fill(&loader, 2, large("b")).await;
+    for (key, text) in [(1, large("a")), (2, large("b"))] {
+        assert_eq!(stored(&reader, key).await, Some(text));
+    }
+    assert_eq!(server.keys(STAGED).await, [""; 0]);
+    assert_idle([&writer, &loader, &reader]).await;
+}

@@ -1,7 +1,12 @@
 //! `Singleflight`: one test for each way in which a call can end.
 
 use std::future::{Ready, pending};
-use std::sync::Arc;
+use std::hash::{Hash, Hasher};
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::task::Poll;
 
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, poll};
@@ -138,4 +143,100 @@ async fn nothing_holds_a_result_once_its_only_caller_has_it() {
         still_shared += usize::from(Arc::into_inner(result).is_none());
     }
     assert_eq!(still_shared, 0);
+}
+
+/// Its first copy panics.
+struct Brittle(Arc<AtomicBool>);
+
+impl Clone for Brittle {
+    fn clone(&self) -> Self {
+        assert!(self.0.swap(true, Ordering::SeqCst), "the first copy fails");
+        Self(self.0.clone())
+    }
+}
+
+#[tokio::test]
+async fn a_result_whose_clone_panics_harms_only_the_caller_who_copies_it() {
+    let flights = Singleflight::<u8, Brittle>::new();
+    let call = || AssertUnwindSafe(flights.run(1, || async { Brittle(Arc::default()) }));
+    let ends = promptly(join_all((0..3).map(|_| call().catch_unwind()))).await;
+    assert_eq!(ends.iter().filter(|end| end.is_err()).count(), 1);
+    assert_eq!(ends.iter().filter(|end| matches!(end, Ok(Ok(_)))).count(), 2);
+    assert!(flights.is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn callers_who_leave_as_a_flight_lands_take_the_result_from_no_one() {
+    let flights = Singleflight::<u8, Vec<u8>>::new();
+    let caller = |leaves: bool| {
+        let flights = flights.clone();
+        tokio::spawn(async move {
+            for _ in 0..5_000 {
+                let mut call = pin!(flights.run(1, || async { vec![7] }));
+                match poll!(&mut call) {
+                    Poll::Ready(result) => assert_eq!(result.unwrap(), [7]),
+                    Poll::Pending if leaves => tokio::task::yield_now().await,
+                    Poll::Pending => assert_eq!(call.await.unwrap(), [7]),
+                }
+            }
+        })
+    };
+    promptly(join_all([false, true, false, true].map(caller)))
+        .await
+        .into_iter()
+        .for_each(Result::unwrap);
+}
+
+/// All are equal. `Hash` panics once each time that the flag is raised.
+#[derive(Clone, Default)]
+struct Moody(Arc<AtomicBool>);
+
+impl Hash for Moody {
+    fn hash<H: Hasher>(&self, _: &mut H) {
+        assert!(!self.0.swap(false, Ordering::SeqCst), "this hash fails");
+    }
+}
+
+impl PartialEq for Moody {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Moody {}
+
+#[tokio::test]
+async fn a_hash_that_panics_as_the_work_lands_does_not_spoil_the_key() {
+    let (flights, key) = (Singleflight::<Moody, u64>::new(), Moody::default());
+    let flag = key.0.clone();
+    let work = || async move {
+        flag.store(true, Ordering::SeqCst);
+        1
+    };
+    assert_eq!(promptly(flights.run(key, work)).await.unwrap(), 1);
+    let next = promptly(flights.run(Moody::default(), || async { 2 })).await;
+    assert_eq!((next.map_err(|error| error.kind()), flights.len()), (Ok(2), 0));
+}
+
+/// Looks at the map when it is dropped.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Nosy;
+
+static WATCHED: LazyLock<Singleflight<Nosy, u64>> = LazyLock::new(Singleflight::new);
+
+impl Drop for Nosy {
+    fn drop(&mut self) {
+        WATCHED.len();
+    }
+}
+
+#[test]
+fn the_key_of_a_caller_who_joins_is_not_dropped_under_the_lock() {
+    let (done, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let calls = join_all([(); 2].map(|()| WATCHED.run(Nosy, || async { 1 })));
+        done.send(runtime.block_on(calls).len())
+    });
+    assert_eq!(ended.recv_timeout(testbed::PATIENCE), Ok(2));
 }
