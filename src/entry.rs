@@ -81,7 +81,7 @@ pub(crate) fn tags_of<V>(content: &Content<V>) -> &[String] {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Deadlines<T = Time> {
     pub(crate) loaded_at: T,
-    /// From here on, a read reloads it in the background.
+    /// From here on it is due for a refresh, by a read if `refresh_ahead` is on.
     pub(crate) refresh_at: T,
     pub(crate) fresh_until: T,
     pub(crate) stale_until: T,
@@ -123,6 +123,8 @@ impl<V> Clone for Record<V> {
 pub(crate) enum Want {
     /// Any fresh value.
     Fresh,
+    /// The same, in the background, for an entry that has expired.
+    Revalidation,
     /// A value that is not due for a refresh, and is younger than this.
     Young(Duration),
     /// A new load, whatever is stored.
@@ -133,7 +135,7 @@ impl Want {
     /// The moment from which a value with these deadlines no longer does.
     pub(crate) fn met_until(self, deadlines: &Deadlines) -> Time {
         match self {
-            Self::Fresh => deadlines.fresh_until,
+            Self::Fresh | Self::Revalidation => deadlines.fresh_until,
             Self::Young(age) => deadlines.refresh_at.min(deadlines.loaded_at + age),
             Self::Reload => Time::LONG_AGO,
         }

@@ -3,19 +3,18 @@
 //! The first to join a key gets its [`Pilot`] and does the work; everyone gets an [`Arrival`].
 //! - The pilot frees the key's slot before it wakes anyone, so whoever retries starts anew.
 //! - A dropped pilot wakes its waiters with [`News::Abandoned`].
-//! - Nothing is woken under a lock.
+//! - Nothing is woken or dropped under a lock, and freeing a slot calls no `Hash` or `Eq`.
 //!
 //! `futures`' `Shared` would do, but it wakes the very task that finds it ready, which then costs
 //! that task a trip to the back of the run queue and the runtime a worker's wake-up.
 
 use std::borrow::Borrow;
-use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use foldhash::HashMap;
 use foldhash::quality::RandomState;
+use hashbrown::HashTable;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
@@ -27,7 +26,14 @@ pub(crate) struct Flights<K, T, M> {
     hasher: RandomState,
 }
 
-type Stripe<K, T, M> = Mutex<HashMap<K, (Arc<Board<T>>, Arc<M>)>>;
+type Stripe<K, T, M> = Mutex<HashTable<Flight<K, T, M>>>;
+
+struct Flight<K, T, M> {
+    hash: u64,
+    key: K,
+    board: Arc<Board<T>>,
+    shared: Arc<M>,
+}
 
 /// A waiter's end of a flight.
 pub(crate) struct Arrival<T> {
@@ -72,46 +78,45 @@ pub(crate) enum Delay {
     Setback,
 }
 
-pub(crate) struct Joined<K: Hash + Eq, T, M> {
+pub(crate) struct Joined<K, T, M> {
     pub(crate) arrival: Arrival<T>,
     pub(crate) shared: Arc<M>,
     /// For the one caller who started the flight.
     pub(crate) pilot: Option<Pilot<K, T, M>>,
 }
 
-pub(crate) struct Pilot<K: Hash + Eq, T, M> {
+pub(crate) struct Pilot<K, T, M> {
     // Dropped in this order: the slot is free by the time that the herald wakes the waiters.
     slot: Slot<K, T, M>,
     herald: Herald<T>,
 }
 
-struct Slot<K: Hash + Eq, T, M> {
+struct Slot<K, T, M> {
     stripe: Arc<Stripe<K, T, M>>,
-    key: K,
+    hash: u64,
     shared: Arc<M>,
 }
 
-impl<K: Hash + Eq + Clone, T: Clone, M: Default> Flights<K, T, M> {
+impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
     pub(crate) fn new() -> Self {
         Self { stripes: std::array::from_fn(|_| Arc::default()), hasher: RandomState::default() }
     }
 
     pub(crate) fn join(&self, key: K) -> Joined<K, T, M> {
-        let stripe = self.stripe(&key);
-        match stripe.lock().entry(key) {
-            Entry::Occupied(flight) => {
-                let (board, shared) = flight.get();
-                Joined { arrival: Arrival::new(board), shared: shared.clone(), pilot: None }
-            }
-            Entry::Vacant(vacancy) => {
-                let (board, shared) = (Arc::new(Board::new()), Arc::<M>::default());
-                let key = vacancy.key().clone();
-                vacancy.insert((board.clone(), shared.clone()));
-                let slot = Slot { stripe: stripe.clone(), key, shared: shared.clone() };
-                let arrival = Arrival::new(&board);
-                let herald = Herald { board, result: None };
-                Joined { arrival, shared, pilot: Some(Pilot { slot, herald }) }
-            }
+        let (stripe, hash) = self.place(&key);
+        let mut flights = stripe.lock();
+        if let Some(Flight { board, shared, .. }) = flights.find(hash, |flight| flight.key == key) {
+            return Joined { arrival: Arrival::new(board), shared: shared.clone(), pilot: None };
+        }
+        let (board, shared) = (Arc::new(Board::new()), Arc::<M>::default());
+        let arrival = Arrival::new(&board);
+        let flight = Flight { hash, key, board: board.clone(), shared: shared.clone() };
+        flights.insert_unique(hash, flight, |flight| flight.hash);
+        let slot = Slot { stripe: stripe.clone(), hash, shared: shared.clone() };
+        Joined {
+            arrival,
+            shared,
+            pilot: Some(Pilot { slot, herald: Herald { board, result: None } }),
         }
     }
 
@@ -120,13 +125,14 @@ impl<K: Hash + Eq + Clone, T: Clone, M: Default> Flights<K, T, M> {
     where
         K: Borrow<Q>,
     {
-        let detached = self.stripe(key).lock().remove_entry(key);
-        drop(detached);
+        let (stripe, hash) = self.place(key);
+        remove(stripe, hash, |flight| flight.key.borrow() == key);
     }
 
     /// Detaches the key's flight if it is still the one that shares `shared`.
     pub(crate) fn detach_this(&self, key: &K, shared: &Arc<M>) {
-        vacate(self.stripe(key), key, shared);
+        let (stripe, hash) = self.place(key);
+        vacate(stripe, hash, shared);
     }
 
     pub(crate) fn detach_all(&self) {
@@ -140,31 +146,30 @@ impl<K: Hash + Eq + Clone, T: Clone, M: Default> Flights<K, T, M> {
         self.stripes.iter().map(|stripe| stripe.lock().len()).sum()
     }
 
-    fn stripe<Q: Hash + ?Sized>(&self, key: &Q) -> &Arc<Stripe<K, T, M>> {
-        &self.stripes[self.hasher.hash_one(key) as usize % STRIPES]
+    fn place<Q: Hash + ?Sized>(&self, key: &Q) -> (&Arc<Stripe<K, T, M>>, u64) {
+        let hash = self.hasher.hash_one(key);
+        // A table goes by the lowest and the highest bits.
+        (&self.stripes[(hash >> 32) as usize % STRIPES], hash)
     }
+}
+
+fn remove<K, T, M>(stripe: &Stripe<K, T, M>, hash: u64, is_it: impl Fn(&Flight<K, T, M>) -> bool) {
+    let removed = stripe.lock().find_entry(hash, is_it).ok().map(|flight| flight.remove().0);
+    drop(removed);
 }
 
 /// After a detach the slot may belong to a newer flight, which must stay.
-fn vacate<K: Hash + Eq, T, M>(stripe: &Stripe<K, T, M>, key: &K, shared: &Arc<M>) {
-    let mut flights = stripe.lock();
-    let ours = flights.get(key).is_some_and(|(_, holder)| Arc::ptr_eq(holder, shared));
-    let vacated = ours.then(|| flights.remove_entry(key));
-    drop(flights);
-    drop(vacated);
+fn vacate<K, T, M>(stripe: &Stripe<K, T, M>, hash: u64, shared: &Arc<M>) {
+    remove(stripe, hash, |flight| Arc::ptr_eq(&flight.shared, shared));
 }
 
-impl<K: Hash + Eq, T, M> Drop for Slot<K, T, M> {
+impl<K, T, M> Drop for Slot<K, T, M> {
     fn drop(&mut self) {
-        vacate(&self.stripe, &self.key, &self.shared);
+        vacate(&self.stripe, self.hash, &self.shared);
     }
 }
 
-impl<K: Hash + Eq, T: Clone, M> Pilot<K, T, M> {
-    pub(crate) fn key(&self) -> &K {
-        &self.slot.key
-    }
-
+impl<K, T, M> Pilot<K, T, M> {
     pub(crate) fn shared(&self) -> &Arc<M> {
         &self.slot.shared
     }

@@ -115,8 +115,8 @@ impl Policy {
         limit.min(deadlines.fresh_until)
     }
 
-    /// When a read may first start a reload. Until then, it is a plain hit.
-    pub(crate) fn reload_at(&self, deadlines: &Deadlines) -> Time {
+    /// When a read may first start a refresh. Until then, it is a plain hit.
+    pub(crate) fn refresh_due(&self, deadlines: &Deadlines) -> Time {
         if self.refresh_ahead { deadlines.refresh_at } else { deadlines.fresh_until }
     }
 
@@ -126,7 +126,7 @@ impl Policy {
 }
 
 /// The pause before a key is reloaded in the background again, after this many failed loads.
-pub(crate) fn reload_pause(failures: u8) -> Duration {
+pub(crate) fn refresh_pause(failures: u8) -> Duration {
     const LONGEST: Duration = Duration::from_secs(4);
     let mut pauses = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(50))
@@ -216,7 +216,7 @@ mod tests {
         fastrand::seed(1);
         for failures in 0..=u8::MAX {
             let least = (50 << failures.min(6)).min(2_000);
-            let pause = reload_pause(failures).as_millis();
+            let pause = refresh_pause(failures).as_millis();
             assert!((least - 1..=2 * least).contains(&pause), "{pause} ms after {failures}");
         }
     }

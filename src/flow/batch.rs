@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, FuturesUnordered};
 
 use super::job::Purpose;
-use super::plan::Reload;
+use super::plan::Refresh;
 use super::read::{Look, Seen};
 use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
 use crate::entry::{Cached, Key};
@@ -95,11 +95,11 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         loader: &Loader<K, V>,
     ) -> Vec<(Key<K>, Answer<V>)> {
         let mut answers = Vec::with_capacity(keys.len());
-        let (mut misses, mut reloads) = (Vec::<Miss<K>>::new(), Vec::new());
+        let (mut misses, mut refreshes) = (Vec::<Miss<K>>::new(), Vec::new());
         for key in keys {
-            match self.look(key.borrowed(), Mode::Normal, Reload::IfDue) {
+            match self.look(key.borrowed(), Mode::Normal, Refresh::IfDue) {
                 Look::Answer(answer, due) => {
-                    reloads.extend(due.and_then(|born| self.refresh_job(key.clone(), born)));
+                    refreshes.extend(due.and_then(|due| self.refresh_job(key.clone(), due)));
                     answers.push((key, Ok(answer)));
                 }
                 Look::Miss(seen) => match self.turns_away(&key, seen) {
@@ -108,7 +108,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 },
             }
         }
-        self.launch(reloads, Ok(Means::Shared(loader.clone())), Purpose::Background);
+        self.launch(refreshes, Ok(Means::Loader(loader.clone())), Purpose::Background);
         self.fill_misses(misses, loader, &mut answers).await;
         answers
     }
@@ -126,7 +126,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         loop {
             let mut jobs = Vec::with_capacity(misses.len());
             for (key, seen) in misses.drain(..) {
-                match self.board(&key, call, seen) {
+                match self.join_flight(&key, call, seen) {
                     Err(cycle) => answers.push((key, Err(cycle))),
                     Ok((passenger, Some(job))) => {
                         started.push((key, passenger));
@@ -136,7 +136,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                         .push(async move { (self.follow(&key, passenger, call).await, key, seen) }),
                 }
             }
-            self.launch(jobs, Ok(Means::Shared(loader.clone())), Purpose::Caller(call.deadline));
+            self.launch(jobs, Ok(Means::Loader(loader.clone())), Purpose::Caller(call.deadline));
             let most = joined.len().max(1);
             let Some(ended) = joined.by_ref().ready_chunks(most).next().await else { break };
             for (answer, key, seen) in ended {

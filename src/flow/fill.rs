@@ -78,18 +78,18 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let started = self.clock.now();
         match means {
             _ if begun.is_empty() => {}
-            Means::Shared(Loader::Batch(batcher)) => {
+            Means::Loader(Loader::Batch(batcher)) => {
                 let (keys, demands) = begun
                     .iter()
-                    .map(|(job, _)| (K::clone(&job.key().value), job.pilot.shared().clone()))
+                    .map(|(job, _)| (K::clone(&job.key.value), job.pilot.shared().clone()))
                     .unzip();
                 let values = Box::pin(batcher.load(&self.origin, keys, demands, deadline)).await;
                 self.conclude(begun, values, started).await;
             }
-            Means::Shared(Loader::Single(loader)) if begun.len() == 1 => {
+            Means::Loader(Loader::Single(loader)) if begun.len() == 1 => {
                 self.load_one(begun, &*loader, deadline).await;
             }
-            Means::Shared(Loader::Single(loader)) => {
+            Means::Loader(Loader::Single(loader)) => {
                 let loads =
                     begun.into_iter().map(|one| self.load_one(vec![one], &*loader, deadline));
                 loads.collect::<FuturesUnordered<_>>().collect().await
@@ -104,7 +104,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// `one` holds one job.
     async fn load_one(&self, one: Vec<Begun<K, V>>, loader: &LoadFn<K, V>, deadline: Instant) {
         let (job, started) = (&one[0].0, self.clock.now());
-        let load = || async { loader(K::clone(&job.key().value)).await };
+        let load = || async { loader(K::clone(&job.key.value)).await };
         let value = self.origin.call(None, job.demand(), deadline, load).await;
         self.conclude(one, value.map(|value| [value]), started).await;
     }
@@ -130,8 +130,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         };
         #[cfg(feature = "redis")]
         if let Some(l2) = &self.l2 {
-            let standing = Box::pin(self.commit_together(l2, loaded.collect())).await;
-            return standing.into_iter().for_each(succeed);
+            let not_refused = Box::pin(self.commit_together(l2, loaded.collect())).await;
+            return not_refused.into_iter().for_each(succeed);
         }
         loaded.for_each(succeed);
     }
@@ -144,7 +144,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         load_time: Duration,
     ) -> Option<Loaded<K, V>> {
         self.observer.counters.add(Counter::AbsentLoads, value.is_none().into());
-        let key = &*job.key().value;
+        let key = &*job.key.value;
         match self.seal(key, value, None, load_time).and_then(|record| self.admit(key, record)) {
             Ok(admission) => {
                 let admission = Admission { load_time: Some(load_time), ..admission };
@@ -198,9 +198,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         while let Some(l2) = self.l2.as_ref().filter(|_| !fill.pending.is_empty()) {
             // What was won is loaded before any wait, so that two batches which each hold part of
             // the other's leases cannot deadlock.
-            if let (Means::Shared(loader), false) = (&fill.means, fill.to_load.is_empty()) {
+            if let (Means::Loader(loader), false) = (&fill.means, fill.to_load.is_empty()) {
                 let won = std::mem::take(&mut fill.to_load);
-                self.spawn_load(won, Means::Shared(loader.clone()), deadline, fill.span.clone());
+                self.spawn_load(won, Means::Loader(loader.clone()), deadline, fill.span.clone());
             }
             let rivals = std::mem::take(&mut fill.rivals);
             let until = deadline_after(pauses.next().unwrap_or_default()).min(deadline);

@@ -9,7 +9,7 @@ use crate::clock::Time;
 use crate::error::{Error, shielded_async};
 use crate::guard::Bloom;
 use crate::observe::Event;
-use crate::policy::reload_pause;
+use crate::policy::refresh_pause;
 
 const FILTER_POLL: Duration = Duration::from_millis(50);
 
@@ -32,7 +32,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 let rest = if failures == 0 {
                     (bloom.max_age() / 4).min(TICK)
                 } else {
-                    reload_pause(failures)
+                    refresh_pause(failures)
                 };
                 pause = Time::now().since(started).max(rest);
             }

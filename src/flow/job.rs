@@ -1,10 +1,10 @@
 //! One key's part in a fill, and the ways in which it ends.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::read::Due;
 use super::{AnyKey, AnyValue, Core};
 use crate::entry::{Key, Record, Source, Want};
 use crate::error::{Error, shielded};
@@ -21,6 +21,7 @@ pub(super) struct Job<K: AnyKey, V> {
     #[cfg(feature = "redis")]
     pub(super) lease: Option<crate::l2::Lease>,
     pub(super) pilot: Pilot<Key<K>, Outcome<V>, Demand>,
+    pub(super) key: Key<K>,
     pub(super) want: Want,
     /// The L1 entry that the fill is to replace.
     seen: Option<Seq>,
@@ -37,7 +38,7 @@ pub(super) enum Purpose {
 pub(crate) enum Means<K, V> {
     /// The future of one `get_with`, for a fill of one key.
     Once(Load<V>),
-    Shared(Loader<K, V>),
+    Loader(Loader<K, V>),
 }
 
 /// A job that has its ticket, and may read or load its value.
@@ -76,6 +77,7 @@ impl<V> Clone for Filled<V> {
 impl<K: AnyKey, V> Job<K, V> {
     pub(super) fn new(
         pilot: Pilot<Key<K>, Outcome<V>, Demand>,
+        key: Key<K>,
         want: Want,
         seen: Option<Seq>,
     ) -> Self {
@@ -83,13 +85,14 @@ impl<K: AnyKey, V> Job<K, V> {
             #[cfg(feature = "redis")]
             lease: None,
             pilot,
+            key,
             want,
             seen,
         }
     }
 
-    pub(super) fn key(&self) -> &Key<K> {
-        self.pilot.key()
+    pub(super) fn callers(&self) -> u64 {
+        self.pilot.shared().callers()
     }
 
     /// Those who wait for it, as the origin takes them.
@@ -106,20 +109,20 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         want: Want,
         seen: Option<Seq>,
     ) -> (Arrival<Outcome<V>>, Option<Job<K, V>>) {
-        let joined = self.work.flights.join(key);
-        let job = joined.pilot.map(|pilot| Job::new(pilot, want, seen));
+        let joined = self.work.flights.join(key.clone());
+        let job = joined.pilot.map(|pilot| Job::new(pilot, key, want, seen));
         self.observer.counters.add(Counter::Refreshes, job.is_some().into());
         (joined.arrival, job)
     }
 
-    /// The job of reloading an entry that has fallen due, unless its key has a flight already.
-    pub(super) fn refresh_job(&self, key: Key<K>, due: Seq) -> Option<Job<K, V>> {
-        self.background_job(key, Want::Young(Duration::MAX), Some(due)).1
+    /// The job of refreshing an entry that has fallen due, unless its key has a flight already.
+    pub(super) fn refresh_job(&self, key: Key<K>, due: Due) -> Option<Job<K, V>> {
+        self.background_job(key, due.want, Some(due.born)).1
     }
 
     pub(super) fn count_expiry(&self, job: &Job<K, V>) {
         if job.seen.is_some() {
-            let (key, now) = (job.key(), self.clock.now());
+            let (key, now) = (&job.key, self.clock.now());
             let expired = self
                 .l1
                 .inspect(key.borrowed(), now, |entry, _| Some(now >= entry.deadlines.fresh_until));
@@ -130,7 +133,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// Takes a ticket, unless L1 has been filled since the job's caller looked, which ends the job.
     /// The ticket comes first, so a `set` either shows here or revokes it.
     pub(super) fn begin(&self, job: Job<K, V>) -> Option<Begun<K, V>> {
-        let key = job.key();
+        let key = &job.key;
         let ticket = self.l1.ticket(key.hash);
         let now = self.clock.now();
         let filled = self.l1.inspect(key.borrowed(), now, |entry, standing| {
@@ -156,7 +159,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         admission: Admission<V>,
         source: Source,
     ) {
-        let valid = self.l1.store(job.key(), ticket, &admission);
+        let valid = self.l1.store(&job.key, ticket, &admission);
         self.hand_over(job, ticket, admission.record, source, valid);
     }
 
@@ -176,25 +179,24 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     }
 
     fn land(&self, job: Job<K, V>, outcome: Outcome<V>) {
+        let callers = job.callers();
         #[cfg(feature = "redis")]
         drop(job.lease);
-        let callers = job.pilot.shared().callers();
-        let stampede = (callers >= STAMPEDE).then(|| job.pilot.key().clone());
         job.pilot.land(outcome);
-        if let Some(key) = stampede {
-            self.observer.emit(Event::StampedeAbsorbed { key: K::clone(&key.value), callers });
+        if callers >= STAMPEDE {
+            self.observer.emit(Event::StampedeAbsorbed { key: K::clone(&job.key.value), callers });
         }
     }
 
-    /// The error is not cached, but reloads of the entry that covers for it back off.
+    /// The error is not cached, but refreshes of the entry that covers for it back off.
     pub(super) fn fail(&self, job: Job<K, V>, error: Error) {
-        let (key, now) = (job.key(), self.clock.now());
+        let (key, now) = (&job.key, self.clock.now());
         self.l1.inspect(key.borrowed(), now, |entry, _| {
-            entry.note_failed_reload(now);
+            entry.note_failed_fill(now);
             Some(())
         });
         self.observer.heat.name(key);
-        if matches!(job.want, Want::Young(_)) {
+        if matches!(job.want, Want::Young(_) | Want::Revalidation) {
             self.observer
                 .emit(Event::RefreshFailed { key: K::clone(&key.value), error: error.clone() });
         }

@@ -38,7 +38,7 @@ pub(super) struct Passenger<V> {
 }
 
 /// With the job, for the caller who is to start the flight.
-type Boarded<K, V> = (Passenger<V>, Option<Job<K, V>>);
+type Joining<K, V> = (Passenger<V>, Option<Job<K, V>>);
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     pub(super) async fn miss(
@@ -56,7 +56,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         }
         let call = self.call(mode);
         let first = loop {
-            let passenger = match self.board(&key, &call, seen)? {
+            let passenger = match self.join_flight(&key, &call, seen)? {
                 (passenger, None) => passenger,
                 (passenger, Some(job)) => {
                     self.launch([job], means(), Purpose::Caller(call.deadline));
@@ -116,16 +116,16 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     }
 
     /// Fails if the caller is a loader that the flight is itself waiting for.
-    pub(super) fn board(
+    pub(super) fn join_flight(
         &self,
         key: &Key<K>,
         call: &Call,
         seen: Option<Seen>,
-    ) -> Result<Boarded<K, V>, Error> {
+    ) -> Result<Joining<K, V>, Error> {
         let Joined { arrival, shared: demand, pilot } = self.work.flights.join(key.clone());
         let _nested = demand.add_caller()?;
         let want = if call.mode == Mode::Reload { Want::Reload } else { Want::Fresh };
-        let job = pilot.map(|pilot| Job::new(pilot, want, seen.map(|seen| seen.born)));
+        let job = pilot.map(|pilot| Job::new(pilot, key.clone(), want, seen.map(|seen| seen.born)));
         if job.is_none() {
             self.observer.count(Counter::MergedCallers);
         }

@@ -109,7 +109,7 @@ impl<K, V> Default for Hooks<K, V> {
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     pub(crate) fn own_means(&self) -> Result<Means<K, V>, Error> {
-        self.own_loader().map(|loader| Means::Shared(loader.clone()))
+        self.own_loader().map(|loader| Means::Loader(loader.clone()))
     }
 
     pub(crate) fn own_loader(&self) -> Result<&Loader<K, V>, Error> {
@@ -182,8 +182,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             _ => None,
         };
         let hit_until = self.policy.hit_until(|| self.clock.now(), &record.deadlines);
-        let reload_at = self.policy.reload_at(&record.deadlines);
-        Ok(Admission { record, weight, hit_until, reload_at, load_time: None })
+        let refresh_due = self.policy.refresh_due(&record.deadlines);
+        Ok(Admission { record, weight, hit_until, refresh_due, load_time: None })
     }
 
     pub(crate) fn stats(&self) -> Stats {

@@ -15,17 +15,17 @@ pub(super) enum Tolerance {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Plan {
     /// Answer now, with a value that is fresh or an absence that holds.
-    Serve(Reload),
-    ServeStale(Staleness, Reload),
+    Serve(Refresh),
+    ServeStale(Staleness, Refresh),
     /// The origin has been failing. One caller tries it again when that falls due, and the others
     /// take the stale value.
     Retry,
     Fill,
 }
 
-/// Whether to reload in the background, if that has fallen due.
+/// Whether to refresh in the background, if that has fallen due.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reload {
+pub(super) enum Refresh {
     IfDue,
     No,
 }
@@ -58,16 +58,16 @@ pub(super) fn plan<V>(
 ) -> Plan {
     let expired = now >= entry.deadlines.fresh_until;
     if standing == Standing::Current && now < entry.hit_until {
-        // A failed fill makes a reload fall due sooner, which is no reason to refresh this early.
-        let due = now >= policy.reload_at(&entry.deadlines);
-        return Plan::Serve(if due { Reload::IfDue } else { Reload::No });
+        // A failed fill makes a refresh fall due sooner, which is no reason to refresh this early.
+        let due = now >= policy.refresh_due(&entry.deadlines);
+        return Plan::Serve(if due { Refresh::IfDue } else { Refresh::No });
     }
     if tolerance == Tolerance::FreshOnly {
         return Plan::Fill;
     }
     if entry.content.is_none() {
         return if standing == Standing::CutOff && !expired {
-            Plan::Serve(Reload::No)
+            Plan::Serve(Refresh::No)
         } else {
             Plan::Fill
         };
@@ -76,10 +76,11 @@ pub(super) fn plan<V>(
     match standing {
         // An outage by itself adds no origin load: a value is reloaded only once it has expired.
         Standing::CutOff if revalidating || may_stand_in(entry, policy, now) => {
-            Plan::ServeStale(Staleness::RedisDown, if expired { Reload::IfDue } else { Reload::No })
+            let refresh = if expired { Refresh::IfDue } else { Refresh::No };
+            Plan::ServeStale(Staleness::RedisDown, refresh)
         }
         Standing::Current if revalidating => {
-            Plan::ServeStale(Staleness::Revalidating, Reload::IfDue)
+            Plan::ServeStale(Staleness::Revalidating, Refresh::IfDue)
         }
         _ if entry.is_covering() && may_stand_in(entry, policy, now) => Plan::Retry,
         _ => Plan::Fill,

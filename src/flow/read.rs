@@ -3,11 +3,12 @@
 use std::borrow::Borrow;
 use std::hash::Hash;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::job::Purpose;
-use super::plan::{Plan, Reload, Staleness, Tolerance, plan};
+use super::plan::{Plan, Refresh, Staleness, Tolerance, plan};
 use super::{AnyKey, AnyValue, Core, Means};
-use crate::entry::{Cached, Content, Freshness, KeyRef, Source};
+use crate::entry::{Cached, Content, Freshness, KeyRef, Source, Want};
 use crate::error::Error;
 use crate::l1::Seq;
 use crate::observe::Counter;
@@ -23,9 +24,14 @@ pub(crate) enum Mode {
 
 /// What L1 makes of a read.
 pub(super) enum Look<V> {
-    /// With the entry's number, if this caller is the one to reload it in the background.
-    Answer(Option<Cached<V>>, Option<Seq>),
+    Answer(Option<Cached<V>>, Option<Due>),
     Miss(Option<Seen>),
+}
+
+/// An entry that this caller is the one to refresh.
+pub(super) struct Due {
+    pub(super) born: Seq,
+    pub(super) want: Want,
 }
 
 /// The entry that a read could not use.
@@ -84,9 +90,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             return Ok(hit);
         }
         self.start()?;
-        let seen = match self.look(key, mode, Reload::IfDue) {
+        let seen = match self.look(key, mode, Refresh::IfDue) {
             Look::Answer(answer, due) => {
-                if let Some(job) = due.and_then(|born| self.refresh_job(key.owned(), born)) {
+                if let Some(job) = due.and_then(|due| self.refresh_job(key.owned(), due)) {
                     self.launch([job], means(), Purpose::Background);
                 }
                 return Ok(answer);
@@ -130,8 +136,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         }
     }
 
-    /// With [`Reload::IfDue`], the caller undertakes to start any reload that it is given.
-    pub(super) fn look<Q>(&self, key: KeyRef<'_, Q>, mode: Mode, reload: Reload) -> Look<V>
+    /// With [`Refresh::IfDue`], the caller undertakes to start any refresh that it is given.
+    pub(super) fn look<Q>(&self, key: KeyRef<'_, Q>, mode: Mode, refresh: Refresh) -> Look<V>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
@@ -142,15 +148,18 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 Mode::Reload => Plan::Fill,
                 _ => plan(entry, standing, self.tolerance(mode), &self.policy, now),
             };
-            let claim = || reload == Reload::IfDue && entry.claim_reload(now);
-            let answer = |answer, reload| {
-                Look::Answer(answer, (reload == Reload::IfDue && claim()).then_some(entry.born))
+            let claim = || refresh == Refresh::IfDue && entry.claim_refresh(now);
+            let answer = |answer, refresh| {
+                let expired = now >= entry.deadlines.fresh_until;
+                let want = if expired { Want::Revalidation } else { Want::Young(Duration::MAX) };
+                let due = Due { born: entry.born, want };
+                Look::Answer(answer, (refresh == Refresh::IfDue && claim()).then_some(due))
             };
             let stale = |why| self.count_stale(entry.content.clone(), why);
             Some(match plan {
-                Plan::Serve(reload) => answer(self.count_hit(entry.content.clone()), reload),
-                Plan::ServeStale(why, reload) => answer(stale(why), reload),
-                Plan::Retry if !claim() => answer(stale(Staleness::OriginFailed), Reload::No),
+                Plan::Serve(refresh) => answer(self.count_hit(entry.content.clone()), refresh),
+                Plan::ServeStale(why, refresh) => answer(stale(why), refresh),
+                Plan::Retry if !claim() => answer(stale(Staleness::OriginFailed), Refresh::No),
                 Plan::Retry | Plan::Fill => {
                     Look::Miss(Some(Seen { born: entry.born, has_value: entry.content.is_some() }))
                 }
@@ -159,13 +168,13 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         look.unwrap_or(Look::Miss(None))
     }
 
-    /// [`Self::look`] for a caller who will start no reload.
+    /// [`Self::look`] for a caller who will start no refresh.
     pub(super) fn serve_now<Q>(&self, key: KeyRef<'_, Q>, mode: Mode) -> Option<Option<Cached<V>>>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        match self.look(key, mode, Reload::No) {
+        match self.look(key, mode, Refresh::No) {
             Look::Answer(answer, _) => Some(answer),
             Look::Miss(_) => None,
         }

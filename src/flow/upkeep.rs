@@ -67,7 +67,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
             let Some(core) = core.upgrade() else { return };
             core.l1.maintain();
             let entries = u32::try_from(core.l1.len()).unwrap_or(u32::MAX);
-            if Time::now() >= swept + SWEEP_PAUSE_PER_ENTRY * entries {
+            if core.l1.awaits_sweep() || Time::now() >= swept + SWEEP_PAUSE_PER_ENTRY * entries {
                 core.l1.sweep(core.clock.now()).await;
                 swept = Time::now();
             }

@@ -60,6 +60,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         mut progress: impl FnMut(&WarmUp),
     ) -> Result<WarmUp, Error> {
         Error::require(concurrency > 0, "concurrency", NOT_ZERO)?;
+        if self.l1.awaits_sweep() {
+            self.l1.sweep(self.clock.now()).await;
+        }
         let mut report = WarmUp { total: keys.len(), ..WarmUp::default() };
         let load =
             |key: K| async move { self.read::<K>(&key, Mode::Strict, || self.own_means()).await };

@@ -1,4 +1,4 @@
-//! What L1 keeps for one key: the content, its deadlines, and the state of its reloads.
+//! What L1 keeps for one key: the content, its deadlines, and the state of its refreshes.
 
 use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::ledger::Seq;
 use crate::clock::{AtomicTime, Time};
 use crate::entry::{Content, Deadlines, Record};
-use crate::policy::reload_pause;
+use crate::policy::refresh_pause;
 
 // What a hit reads comes first, to share a cache line with the key.
 #[repr(C)]
@@ -15,8 +15,8 @@ pub(crate) struct Entry<V> {
     pub(crate) content: Content<V>,
     /// The end of freshness, or of the shorter lifetime in L1.
     pub(crate) hit_until: Time,
-    /// When a read next starts a reload. Each attempt and each failure moves it on.
-    pub(super) reload_at: AtomicTime,
+    /// When a read next starts a refresh. Each attempt and each failure moves it on.
+    pub(super) refresh_due: AtomicTime,
     /// The entry is known to have been valid at this [`Seq`].
     pub(super) checked: AtomicU64,
     /// The tick in which moka last heard of a read.
@@ -33,7 +33,7 @@ pub(crate) struct Admission<V> {
     pub(crate) record: Record<V>,
     pub(crate) weight: Option<u32>,
     pub(crate) hit_until: Time,
-    pub(crate) reload_at: Time,
+    pub(crate) refresh_due: Time,
     /// If this instance loaded it.
     pub(crate) load_time: Option<Duration>,
 }
@@ -44,7 +44,7 @@ impl<V> Entry<V> {
         Self {
             content: content.clone(),
             hit_until: admission.hit_until,
-            reload_at: AtomicTime::new(admission.reload_at),
+            refresh_due: AtomicTime::new(admission.refresh_due),
             checked: AtomicU64::new(born.0),
             reported: AtomicU16::new(0),
             failures: AtomicU8::new(0),
@@ -60,13 +60,13 @@ impl<V> Entry<V> {
         self.load_micros.map(|micros| Duration::from_micros(u64::from(micros.get() - 1)))
     }
 
-    /// True for one caller each time that a reload falls due.
-    pub(crate) fn claim_reload(&self, now: Time) -> bool {
-        let due = self.reload_at.get();
+    /// True for one caller each time that a refresh falls due.
+    pub(crate) fn claim_refresh(&self, now: Time) -> bool {
+        let due = self.refresh_due.get();
         now >= due
             && self
-                .reload_at
-                .advance(due, now + reload_pause(self.failures.load(Ordering::Relaxed)))
+                .refresh_due
+                .advance(due, now + refresh_pause(self.failures.load(Ordering::Relaxed)))
     }
 
     /// Whether the last attempt to replace this entry failed.
@@ -74,9 +74,9 @@ impl<V> Entry<V> {
         self.failures.load(Ordering::Relaxed) > 0
     }
 
-    pub(crate) fn note_failed_reload(&self, now: Time) {
+    pub(crate) fn note_failed_fill(&self, now: Time) {
         let failures = self.failures.load(Ordering::Relaxed).saturating_add(1);
         self.failures.store(failures, Ordering::Relaxed);
-        self.reload_at.set(now + reload_pause(failures));
+        self.refresh_due.set(now + refresh_pause(failures));
     }
 }

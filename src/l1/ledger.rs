@@ -66,6 +66,10 @@ impl Ledger {
         self.record(|events, now| events.cleared = now);
     }
 
+    pub(super) fn last_clear(&self) -> Seq {
+        self.events.read().cleared
+    }
+
     #[cfg(feature = "redis")]
     pub(super) fn gap(&self) {
         self.record(|events, now| events.gap = now);

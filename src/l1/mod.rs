@@ -14,7 +14,7 @@ mod tickets;
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::quality::RandomState;
 
@@ -35,6 +35,8 @@ pub(crate) struct L1<K, V> {
     live_until: AtomicTime,
     ledger: Ledger,
     tickets: Tickets,
+    /// The [`Seq`] at which the last whole sweep began.
+    swept: AtomicU64,
     #[cfg(feature = "redis")]
     doorkeeper: crossbeam_utils::CachePadded<doorkeeper::Doorkeeper>,
 }
@@ -62,6 +64,7 @@ where
             live_until: AtomicTime::new(Time::NEVER),
             ledger: Ledger::default(),
             tickets: Tickets::new(),
+            swept: AtomicU64::new(0),
             #[cfg(feature = "redis")]
             doorkeeper: Default::default(),
         }
@@ -98,7 +101,7 @@ where
             // Liveness is read first: a new link records its gap before it says that it is live.
             let plain = self.is_live(now)
                 && now < entry.hit_until
-                && now < entry.reload_at.get()
+                && now < entry.refresh_due.get()
                 && self.validity(entry) == Validity::Valid;
             plain.then(|| entry.content.clone())
         })
@@ -262,6 +265,11 @@ where
         self.index.ease_pressure();
     }
 
+    /// Whether a `clear` has left entries behind, which keep new keys out of a full L1.
+    pub(crate) fn awaits_sweep(&self) -> bool {
+        self.ledger.last_clear().0 > self.swept.load(Ordering::Acquire)
+    }
+
     /// Frees the entries that can never be served again.
     pub(crate) async fn sweep(&self, now: Time) {
         let dead = |entry: &Entry<V>| {
@@ -273,7 +281,10 @@ where
                 self.index.remove_if(key, dead);
             }
         };
+        let began = self.now();
         self.index.scan(visit).await;
+        self.index.run_pending_tasks();
+        self.swept.fetch_max(began.0, Ordering::Release);
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -135,7 +135,7 @@ impl<K: Clone> Events<K> {
 
 pub(super) struct Outbox<K> {
     cache: Arc<str>,
-    /// Made for the first subscriber, since it takes as much memory as fifty entries.
+    /// Made for the first subscriber, since it takes as much memory as forty entries.
     sender: OnceLock<broadcast::Sender<Event<K>>>,
     quiet_until: Mutex<HashMap<Discriminant<Event<K>>, Time>>,
 }

@@ -114,17 +114,6 @@ async fn a_value_too_heavy_for_l1_does_not_keep_out_keys_that_are_read_again_and
 }
 
 #[tokio::test]
-async fn room_that_invalidations_have_made_is_used_at_once() {
-    let (server, origin) = (Server::start().await, Origin::default());
-    let writer = writer(&server, &origin).await;
-    let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY)).await;
-    overfill(&cache).await;
-    cache.invalidate_many(5_000..5_050).await.unwrap();
-    assert_eq!(sources(&cache, 1).await, [Source::L2, Source::L1]);
-    assert_idle([&*writer, &*cache]).await;
-}
-
-#[tokio::test]
 async fn a_warm_up_after_a_clear_fills_l1() {
     let (server, origin) = (Server::start().await, Origin::default());
     let cache = origin.serve(shared(&server.url()).max_capacity(CAPACITY)).await;

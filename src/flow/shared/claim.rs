@@ -72,7 +72,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     ) -> SharedFill<K, V> {
         let mut pending = Vec::with_capacity(jobs.len());
         for job in jobs {
-            match l2.address(&job.key().value) {
+            match l2.address(&job.key.value) {
                 Ok(address) => pending.push(Pending { job, address, waited: false, restarts: 0 }),
                 Err(error) => self.fail(job, error),
             }
@@ -97,7 +97,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         }
         let asks: Vec<_> = begun
             .iter()
-            .map(|(_, pending, _)| self.ask(pending.job.key(), &pending.address, pending.job.want))
+            .map(|(_, pending, _)| self.ask(&pending.job.key, &pending.address, pending.job.want))
             .collect();
         let until = Time::now()
             + deadline.map_or(Duration::ZERO, |deadline| {
@@ -130,7 +130,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         finding: Finding<V>,
         fill: &mut SharedFill<K, V>,
     ) {
-        if finding.stale.is_some_and(|stale| self.copy(pending.job.key(), ticket, stale)) {
+        if finding.stale.is_some_and(|stale| self.copy(&pending.job.key, ticket, stale)) {
             pending.job.pilot.announce(Delay::Progress);
         }
         if matches!(finding.verdict, Verdict::Won(_) | Verdict::Bypass) {
@@ -163,8 +163,8 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// Ends a job with the value from Redis. A full L1 passes over one that a single caller wants,
     /// since reading it again would cost no load.
     fn adopt(&self, job: Job<K, V>, ticket: &Ticket, record: Record<V>) {
-        let key = job.key();
-        let in_passing = job.want == Want::Fresh && job.pilot.shared().callers() == 1;
+        let key = &job.key;
+        let in_passing = job.want == Want::Fresh && job.callers() == 1;
         match self.admit(&key.value, record) {
             Ok(admission) if in_passing && self.l1.would_reject(key, &admission) => {
                 let valid = self.l1.honours(key, ticket, &admission.record.content);

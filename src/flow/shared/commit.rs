@@ -40,7 +40,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         for (position, _) in fates.filter(|(_, fate)| *fate == Fate::Refused).rev() {
             let Loaded { job, ticket, admission } = loaded.swap_remove(position);
             // What overtook the load covers the old value too, and its notice may be lost.
-            self.l1.discard_older(job.key(), &ticket);
+            self.l1.discard_older(&job.key, &ticket);
             self.hand_over(job, &ticket, admission.record, Source::Origin, false);
         }
         loaded
@@ -51,7 +51,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let Loaded { job, ticket, admission } = loaded;
         let record = &admission.record;
         let lease =
-            job.lease.take().filter(|_| self.l1.honours(job.key(), ticket, &record.content))?;
+            job.lease.take().filter(|_| self.l1.honours(&job.key, ticket, &record.content))?;
         // A value that Redis cannot take still reaches its callers and L1.
         let value = l2.pack(record).unwrap_or_else(|_| {
             self.observer.count(Counter::EncodeFailures);

@@ -18,7 +18,7 @@ use crate::entry::{Key, Want};
 use crate::error::{Error, ErrorKind};
 use crate::flight::Arrival;
 use crate::l1::Standing;
-use crate::policy::{NOT_ZERO, reload_pause};
+use crate::policy::{NOT_ZERO, refresh_pause};
 
 /// Far below the origin's default queue, which must have room for callers.
 const MAX_RUNNING: usize = 1_000;
@@ -107,9 +107,9 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 let due = Want::Young(state.interval).met_until(deadlines);
                 (due.max(deadlines.loaded_at + SHORTEST_INTERVAL), 0)
             }
-            Some(Ok(_)) => (now + reload_pause(0), 0),
+            Some(Ok(_)) => (now + refresh_pause(0), 0),
             Some(Err(_)) | None => {
-                (now + reload_pause(state.failures), state.failures.saturating_add(1))
+                (now + refresh_pause(state.failures), state.failures.saturating_add(1))
             }
         };
         self.work.warm.rebook(key, state.turn, at, failures);

@@ -1,7 +1,8 @@
 //! Sending commands: one pipeline for each primary, all under one deadline.
 //!
 //! A command is sent again only when the server says that it did not run it: for an unknown
-//! script, for a slot that has moved, or for a staged value that it could not use.
+//! script, or for a slot that has moved. A script with a staged value is sent again, unstaged,
+//! after any error; those scripts can run twice without harm.
 
 use std::pin::pin;
 use std::sync::Arc;
