@@ -128,13 +128,13 @@ impl Policy {
 /// The pause before a key is reloaded in the background again, after this many failed loads.
 pub(crate) fn refresh_pause(failures: u8) -> Duration {
     const LONGEST: Duration = Duration::from_secs(4);
-    let mut pauses = ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(50))
-        .with_max_delay(LONGEST / 2)
-        .without_max_times()
-        .with_jitter()
-        .build();
-    pauses.nth(failures.into()).unwrap_or(LONGEST)
+    backoff(Duration::from_millis(50), LONGEST / 2).nth(failures.into()).unwrap_or(LONGEST)
+}
+
+/// Endless pauses that double from `first` to `last`. Jitter makes each up to twice as long.
+pub(crate) fn backoff(first: Duration, last: Duration) -> impl Iterator<Item = Duration> {
+    let doubling = ExponentialBuilder::new().with_min_delay(first).with_max_delay(last);
+    doubling.without_max_times().with_jitter().build()
 }
 
 #[cfg(test)]

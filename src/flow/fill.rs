@@ -87,11 +87,12 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
                 self.conclude(begun, values, started).await;
             }
             Means::Loader(Loader::Single(loader)) if begun.len() == 1 => {
-                self.load_one(begun, &*loader, deadline).await;
+                self.load_one(begun, &*loader, started, deadline).await;
             }
             Means::Loader(Loader::Single(loader)) => {
-                let loads =
-                    begun.into_iter().map(|one| self.load_one(vec![one], &*loader, deadline));
+                let loads = begun
+                    .into_iter()
+                    .map(|one| self.load_one(vec![one], &*loader, started, deadline));
                 loads.collect::<FuturesUnordered<_>>().collect().await
             }
             Means::Once(load) => {
@@ -102,8 +103,14 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     }
 
     /// `one` holds one job.
-    async fn load_one(&self, one: Vec<Begun<K, V>>, loader: &LoadFn<K, V>, deadline: Instant) {
-        let (job, started) = (&one[0].0, self.clock.now());
+    async fn load_one(
+        &self,
+        one: Vec<Begun<K, V>>,
+        loader: &LoadFn<K, V>,
+        started: Time,
+        deadline: Instant,
+    ) {
+        let (job, _) = &one[0];
         let load = || async { loader(K::clone(&job.key.value)).await };
         let value = self.origin.call(None, job.demand(), deadline, load).await;
         self.conclude(one, value.map(|value| [value]), started).await;

@@ -79,9 +79,7 @@ impl Space {
             .arg(when);
         match (value, self.link.offset(&lease.address.0)) {
             (Some(value), Ok(offset)) => {
-                let (envelope, expiry) = value.stamp(lease.token, lease.view, offset);
-                self.register.retain_for(expiry);
-                self.storing(command.arg(expiry), envelope, lease.token)
+                self.storing(command, value, lease.token, lease.view, offset)
             }
             _ => command,
         }

@@ -15,9 +15,10 @@ use super::backlog::Backlog;
 use super::envelope::Token;
 use super::keys::Names;
 use super::lease::Leases;
-use super::link::{Command, Fault, Lineage, Link, Listener, Reply};
+use super::link::{Command, Fault, Lineage, Link, Listener, Offset, Reply};
 use super::notice::{Notice, Topic};
 use super::register::{Register, View};
+use super::values::Packed;
 use super::waiting::Waiters;
 use crate::clock::Time;
 use crate::error::{Error, ErrorKind, shielded};
@@ -223,8 +224,18 @@ impl Space {
         Notice { sender: &self.sender, topic }.encode()
     }
 
-    /// Ends a script's arguments with the envelope that it is to store.
-    pub(super) fn storing(&self, script: Command, envelope: Bytes, fill: Token) -> Command {
+    /// Ends a script's arguments with the expiry and the envelope that it is to store.
+    pub(super) fn storing(
+        &self,
+        script: Command,
+        value: &Packed,
+        fill: Token,
+        view: View,
+        offset: Offset,
+    ) -> Command {
+        let (envelope, expiry) = value.stamp(fill, view, offset);
+        self.register.retain_for(expiry);
+        let script = script.arg(expiry);
         match self.may_rename.load(Ordering::Relaxed) {
             true => script.stageable_arg(envelope, fill.0),
             false => script.arg(envelope),

@@ -121,10 +121,7 @@ impl Space {
                     return delete;
                 };
                 let too_late = offset.to_redis(Time::now() + self.link.command_timeout());
-                let fill = self.token();
-                let (envelope, expiry) = value.stamp(fill, view, offset);
-                self.register.retain_for(expiry);
-                self.storing(delete.arg(too_late.millis()).arg(expiry), envelope, fill)
+                self.storing(delete.arg(too_late.millis()), value, self.token(), view, offset)
             }
         }
     }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -14,6 +13,7 @@ use crate::flow::{AnyKey, AnyValue, Core, Means};
 use crate::l1::{Standing, Ticket};
 use crate::l2::{Address, Ask, Finding, Intent, L2, Opening, Rival, Verdict};
 use crate::observe::Counter;
+use crate::policy::backoff;
 
 /// An entry that changes under a fill this often in a row is given up on, and loaded into L1 only.
 pub(super) const MAX_RESTARTS: u8 = 8;
@@ -39,12 +39,7 @@ pub(in crate::flow) struct SharedFill<K: AnyKey, V> {
 
 /// When a waiter reads again with no notice, since a holder that has died tells no one.
 pub(in crate::flow) fn poll_pauses() -> impl Iterator<Item = Duration> {
-    ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(125))
-        .with_max_delay(Duration::from_millis(250))
-        .without_max_times()
-        .with_jitter()
-        .build()
+    backoff(Duration::from_millis(125), Duration::from_millis(250))
 }
 
 impl<K: AnyKey, V> SharedFill<K, V> {

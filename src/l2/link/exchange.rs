@@ -2,7 +2,7 @@
 //!
 //! A command is sent again only when the server says that it did not run it: for an unknown
 //! script, or for a slot that has moved. A script with a staged value is sent again, unstaged,
-//! after any error; those scripts can run twice without harm.
+//! after most other errors; those scripts can run twice without harm.
 
 use std::pin::pin;
 use std::sync::Arc;

@@ -28,7 +28,6 @@ mod url;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
@@ -45,6 +44,7 @@ pub(super) use self::node::Lineage;
 pub(super) use self::offset::{Offset, RedisTime};
 use crate::clock::deadline_after;
 use crate::daemon::Daemon;
+use crate::policy::backoff;
 
 pub(super) struct Link {
     settings: Arc<Settings>,
@@ -98,12 +98,7 @@ pub(super) fn heartbeat() -> Duration {
 
 /// The pauses between attempts to connect: from 10 ms to at most half a second.
 fn reconnect_pauses() -> impl Iterator<Item = Duration> {
-    ExponentialBuilder::new()
-        .with_min_delay(Duration::from_millis(10))
-        .with_max_delay(Duration::from_millis(250))
-        .without_max_times()
-        .with_jitter()
-        .build()
+    backoff(Duration::from_millis(10), Duration::from_millis(250))
 }
 
 impl Link {
