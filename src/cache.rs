@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::builder::Builder;
 use crate::entry::{Cached, Delivery};
-use crate::error::{BoxError, Error, shielded};
+use crate::error::{BoxError, Error, catch_panic};
 use crate::flow::{Core, Means, Mode, Shutdown, Write};
 use crate::observe::{Events, HotKey, Stats};
 use crate::origin::{Batcher, Loader, boxed};
@@ -576,7 +576,7 @@ where
     F: Future<Output = Result<Option<V>, E>> + Send + 'static,
     E: Into<BoxError>,
 {
-    || shielded("the loader", || Means::Once(boxed(load())))
+    || catch_panic("the loader", || Means::Once(boxed(load())))
 }
 
 impl<K, V> Clone for Cache<K, V> {

@@ -155,12 +155,15 @@ impl Error {
 }
 
 /// Runs the user's code, and turns its panic into an error that names `culprit`.
-pub(crate) fn shielded<T>(culprit: &str, code: impl FnOnce() -> T) -> Result<T, Error> {
+pub(crate) fn catch_panic<T>(culprit: &str, code: impl FnOnce() -> T) -> Result<T, Error> {
     catch_unwind(AssertUnwindSafe(code)).map_err(|payload| Error::panicked(culprit, payload))
 }
 
-/// [`shielded`], for a future.
-pub(crate) async fn shielded_async<F: Future>(culprit: &str, code: F) -> Result<F::Output, Error> {
+/// [`catch_panic`], for a future.
+pub(crate) async fn catch_panic_async<F: Future>(
+    culprit: &str,
+    code: F,
+) -> Result<F::Output, Error> {
     let caught = futures_util::FutureExt::catch_unwind(AssertUnwindSafe(code)).await;
     caught.map_err(|payload| Error::panicked(culprit, payload))
 }

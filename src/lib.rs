@@ -51,15 +51,17 @@ mod error;
 mod flight;
 mod flow;
 mod guard;
-mod l1;
-#[cfg(feature = "redis")]
-mod l2;
 mod loading;
+mod local;
 mod observe;
 mod origin;
 mod policy;
+#[cfg(feature = "redis")]
+mod redis;
 mod singleflight;
 
+#[cfg(feature = "redis")]
+pub use self::redis::{Credentials, Redis, RedisBuilder};
 pub use builder::Builder;
 pub use cache::Cache;
 #[cfg(feature = "test-util")]
@@ -70,8 +72,6 @@ pub use entry::{Cached, Delivery, Source};
 pub use error::{BoxError, Error, ErrorKind};
 pub use flow::{Shutdown, Undelivered, WarmUp};
 pub use guard::BloomFilter;
-#[cfg(feature = "redis")]
-pub use l2::{Credentials, Redis, RedisBuilder};
 pub use loading::LoadingCache;
 pub use observe::{BreakerState, Event, Events, HotKey, Latencies, LinkState, Stats};
 pub use origin::{CircuitBreaker, OriginLimit, Retry};

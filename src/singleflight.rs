@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tracing::Instrument;
 
 use crate::daemon::runtime;
-use crate::error::{Error, ErrorKind, shielded, shielded_async};
+use crate::error::{Error, ErrorKind, catch_panic, catch_panic_async};
 use crate::flight::Flights;
 
 tokio::task_local! {
@@ -74,10 +74,10 @@ where
             return Err(Error::new(ErrorKind::Cycle, "the work asked for its own key"));
         }
         if let Some(pilot) = joined.pilot {
-            match shielded("the work", work) {
+            match catch_panic("the work", work) {
                 Ok(work) => {
                     let work = RUNNING.scope(joined.shared, work);
-                    let flight = async { pilot.land(shielded_async("the work", work).await) };
+                    let flight = async { pilot.land(catch_panic_async("the work", work).await) };
                     runtime.spawn(flight.in_current_span());
                 }
                 Err(error) => pilot.land(Err(error)),

@@ -17,7 +17,7 @@ mod entry;
 #[allow(dead_code)]
 #[path = "../../src/error.rs"]
 mod error;
-mod l2;
+mod redis;
 
 use std::alloc::System;
 
@@ -30,13 +30,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choice, bytes)) = input.split_first() else { return };
     let region = Region::new(ALLOCATOR);
     match choice {
-        b'k' => l2::key(bytes),
-        b'n' => l2::notice(bytes),
-        b'e' => l2::envelope(bytes),
-        _ => l2::payload(choice, bytes),
+        b'k' => redis::key(bytes),
+        b'n' => redis::notice(bytes),
+        b'e' => redis::envelope(bytes),
+        _ => redis::payload(choice, bytes),
     }
     // An honest byte can stand for a whole map node, and LZ4 can give up to the size limit.
-    let allowed = (1 << 20) + 1024 * (bytes.len() + l2::MAX_VALUE_SIZE);
+    let allowed = (1 << 20) + 1024 * (bytes.len() + redis::MAX_VALUE_SIZE);
     let allocated = region.change().bytes_allocated;
     assert!(allocated <= allowed, "{} bytes made it allocate {allocated}", bytes.len());
 });

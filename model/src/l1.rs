@@ -1,9 +1,9 @@
 //! Models of the tickets and the ledger, around an L1 of one entry.
 
 #[allow(dead_code, reason = "the models do not call all that the library does")]
-#[path = "../../src/l1/ledger.rs"]
+#[path = "../../src/local/ledger.rs"]
 mod ledger;
-#[path = "../../src/l1/tickets.rs"]
+#[path = "../../src/local/tickets.rs"]
 mod tickets;
 
 use std::sync::Arc;

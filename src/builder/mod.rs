@@ -14,8 +14,8 @@ use crate::clock::Clock;
 use crate::error::{BoxError, Error};
 use crate::flow::{Core, Hooks, Work};
 use crate::guard::{Bloom, BloomFilter};
-use crate::l1::{Capacity, L1};
 use crate::loading::LoadingCache;
+use crate::local::{Capacity, L1};
 use crate::observe::Observer;
 use crate::origin::{Batcher, Loader, Origin, OriginOptions, boxed};
 use crate::policy::{NOT_ZERO, Policy};
@@ -45,7 +45,7 @@ pub struct Builder<K, V> {
     negative_capacity: u64,
     origin: OriginOptions,
     #[cfg(feature = "redis")]
-    l2: crate::l2::L2Options<K, V>,
+    l2: crate::redis::L2Options<K, V>,
 }
 
 impl<K, V> Builder<K, V>
@@ -65,7 +65,7 @@ where
             negative_capacity: 10_000,
             origin: OriginOptions::default(),
             #[cfg(feature = "redis")]
-            l2: crate::l2::L2Options::default(),
+            l2: crate::redis::L2Options::default(),
         }
     }
 

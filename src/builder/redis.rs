@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::Builder;
 use crate::codec::{Codec, MessagePack};
-use crate::l2::{KeyFormat, Redis};
+use crate::redis::{KeyFormat, Redis};
 
 /// Redis.
 impl<K, V> Builder<K, V> {

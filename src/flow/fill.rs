@@ -17,11 +17,11 @@ use super::{AnyKey, AnyValue, Core};
 use crate::clock::{Time, deadline_after};
 use crate::entry::Source;
 use crate::error::Error;
-use crate::l1::Admission;
-#[cfg(feature = "redis")]
-use crate::l2::L2;
+use crate::local::Admission;
 use crate::observe::Counter;
 use crate::origin::{LoadFn, Loader};
+#[cfg(feature = "redis")]
+use crate::redis::L2;
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// Runs the fill in a task of its own, so that no caller's cancellation stops it.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::upkeep::TICK;
 use super::{AnyKey, AnyValue, Core};
 use crate::clock::Time;
-use crate::error::{Error, shielded_async};
+use crate::error::{Error, catch_panic_async};
 use crate::guard::Bloom;
 use crate::observe::Event;
 use crate::policy::refresh_pause;
@@ -48,9 +48,10 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
     ) -> impl Future<Output = Result<(), Error>> + use<K, V> {
         let (now, hash, observer) = (self.clock.now(), self.l1.hasher(), self.observer.clone());
         async move {
-            let rebuilt = shielded_async("the Bloom filter's key stream", bloom.rebuild(now, hash))
-                .await
-                .and_then(|rebuilt| rebuilt);
+            let rebuilt =
+                catch_panic_async("the Bloom filter's key stream", bloom.rebuild(now, hash))
+                    .await
+                    .and_then(|rebuilt| rebuilt);
             rebuilt.inspect_err(|error| {
                 observer.emit(Event::FilterRebuildFailed { error: error.clone() })
             })

@@ -7,9 +7,9 @@ use tokio::time::Instant;
 use super::read::Due;
 use super::{AnyKey, AnyValue, Core};
 use crate::entry::{Key, Record, Source, Want};
-use crate::error::{Error, shielded};
+use crate::error::{Error, catch_panic};
 use crate::flight::{Arrival, Pilot};
-use crate::l1::{Admission, Seq, Standing, Ticket};
+use crate::local::{Admission, Seq, Standing, Ticket};
 use crate::observe::{Counter, Event};
 use crate::origin::{Demand, Load, Loader};
 
@@ -19,7 +19,7 @@ const STAMPEDE: u64 = 10;
 /// Dropping it frees all that it holds: the lease, and then the flight's slot.
 pub(super) struct Job<K: AnyKey, V> {
     #[cfg(feature = "redis")]
-    pub(super) lease: Option<crate::l2::Lease>,
+    pub(super) lease: Option<crate::redis::Lease>,
     pub(super) pilot: Pilot<Key<K>, Outcome<V>, Demand>,
     pub(super) key: Key<K>,
     pub(super) want: Want,
@@ -53,7 +53,7 @@ pub(super) struct Loaded<K: AnyKey, V> {
 
 /// One job's step among many. If a key's `Clone` or a value's `Drop` panics, only that job is lost.
 pub(super) fn isolated<T>(step: impl FnOnce() -> T) -> Option<T> {
-    shielded("a fill", step).ok()
+    catch_panic("a fill", step).ok()
 }
 
 pub(super) type Outcome<V> = Result<Filled<V>, Error>;

@@ -11,9 +11,9 @@ use super::read::{Seen, answer};
 use super::{Answer, AnyKey, AnyValue, Core, Means, Mode};
 use crate::clock::deadline_after;
 use crate::entry::{Cached, Freshness, Item, Key, Source, Want};
-use crate::error::{Error, ErrorKind, shielded};
+use crate::error::{Error, ErrorKind, catch_panic};
 use crate::flight::{Arrival, Delay, Joined, News};
-use crate::l1::{Seq, Standing, Validity};
+use crate::local::{Seq, Standing, Validity};
 use crate::observe::Counter;
 use crate::origin::{Demand, NestedWait};
 
@@ -214,7 +214,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let fallback =
             self.hooks.fallback.as_ref().filter(|_| self.tolerance(call.mode) == Tolerance::Stale);
         let Some(value) = fallback.map_or(Ok(None), |fallback| {
-            shielded("the fallback", || fallback(&key.value, &error))
+            catch_panic("the fallback", || fallback(&key.value, &error))
         })?
         else {
             return Err(error);

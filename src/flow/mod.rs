@@ -31,15 +31,15 @@ pub(crate) use self::write::Write;
 use crate::clock::Clock;
 use crate::daemon::Daemon;
 use crate::entry::{Item, Key, Record};
-use crate::error::{Error, ErrorKind, shielded};
+use crate::error::{Error, ErrorKind, catch_panic};
 use crate::flight::Flights;
 use crate::guard::Bloom;
-use crate::l1::{Admission, L1};
-#[cfg(feature = "redis")]
-use crate::l2::L2;
+use crate::local::{Admission, L1};
 use crate::observe::{Observer, Stats};
 use crate::origin::{Demand, Loader, Origin};
 use crate::policy::Policy;
+#[cfg(feature = "redis")]
+use crate::redis::L2;
 
 /// Shorthand for the bounds on a key.
 pub(crate) trait AnyKey: Hash + Eq + Clone + Send + Sync + 'static {}
@@ -92,7 +92,7 @@ impl<K: AnyKey, V: AnyValue> Work<K, V> {
 type Hook<A, B, T> = Option<Box<dyn Fn(&A, &B) -> T + Send + Sync>>;
 type Validator<K> = Option<Box<dyn Fn(&K) -> bool + Send + Sync>>;
 
-/// The user's functions. None is called under a lock, and each call is shielded from panics.
+/// The user's functions. None is called under a lock, and each call is catch_panic from panics.
 pub(crate) struct Hooks<K, V> {
     pub(crate) weigher: Hook<K, V, u32>,
     pub(crate) tags: Hook<K, V, Vec<String>>,
@@ -126,7 +126,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         self.hooks
             .validator
             .as_ref()
-            .map_or(Ok(true), |accepts| shielded("the key validator", || accepts(key)))
+            .map_or(Ok(true), |accepts| catch_panic("the key validator", || accepts(key)))
     }
 
     fn validate(&self, key: &K) -> Result<(), Error> {
@@ -159,11 +159,11 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         };
         let ttl = match (ttl, &self.hooks.ttl) {
             (Some(ttl), _) => ttl,
-            (None, Some(ttl)) => shielded("the `ttl_with` function", || ttl(key, &value))?,
+            (None, Some(ttl)) => catch_panic("the `ttl_with` function", || ttl(key, &value))?,
             (None, None) => self.policy.ttl.load(),
         };
         let tags = match &self.hooks.tags {
-            Some(tags) => shielded("the `tags` function", || tags(key, &value))?.into(),
+            Some(tags) => catch_panic("the `tags` function", || tags(key, &value))?.into(),
             None => Box::default(),
         };
         let item = Item { value, tags, loaded_at: now, clock: self.clock.clone() };
@@ -177,7 +177,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         let weight = match (&self.hooks.weigher, &record.content) {
             // Entries of no weight would never be evicted.
             (Some(weigh), Some(item)) => {
-                Some(shielded("the weigher", || weigh(key, &item.value))?.max(1))
+                Some(catch_panic("the weigher", || weigh(key, &item.value))?.max(1))
             }
             _ => None,
         };

@@ -1,7 +1,7 @@
 //! The whole read decision, as pure functions of an entry and the time.
 
 use crate::clock::Time;
-use crate::l1::{Entry, Standing};
+use crate::local::{Entry, Standing};
 use crate::observe::Counter;
 use crate::policy::Policy;
 

@@ -10,7 +10,7 @@ use super::plan::{Plan, Refresh, Staleness, Tolerance, plan};
 use super::{AnyKey, AnyValue, Core, Means};
 use crate::entry::{Cached, Content, Freshness, KeyRef, Source, Want};
 use crate::error::Error;
-use crate::l1::Seq;
+use crate::local::Seq;
 use crate::observe::Counter;
 
 pub(crate) type Answer<V> = Result<Option<Cached<V>>, Error>;

@@ -75,7 +75,7 @@ impl<K: AnyKey, V: AnyValue> Core<K, V> {
         self.work.upkeep.stop();
         #[cfg(feature = "redis")]
         if let Some(l2) = &self.l2 {
-            use crate::l2::Target;
+            use crate::redis::Target;
             let (targets, unreleased_leases) = l2.space.close().await;
             let describe = |target| match target {
                 Target::Key(address) => {

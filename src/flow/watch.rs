@@ -7,7 +7,7 @@ use super::upkeep::TICK;
 use super::{AnyKey, AnyValue, Core};
 use crate::clock::Time;
 use crate::entry::Key;
-use crate::l1::{Entry, Seq};
+use crate::local::{Entry, Seq};
 use crate::observe::{Alarms, Event, HotKey};
 
 /// The hottest keys whose expiry is watched.

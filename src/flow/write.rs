@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{AnyKey, AnyValue, Core};
 use crate::entry::{Delivery, Key};
 use crate::error::Error;
-use crate::l1::{Admission, Ticket};
+use crate::local::{Admission, Ticket};
 
 pub(crate) enum Write<K, V> {
     /// With a TTL of its own, or the cache's.

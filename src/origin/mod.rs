@@ -28,7 +28,7 @@ use self::limit::Permit;
 use self::pace::Pace;
 pub use self::retry::Retry;
 use crate::clock::{Clock, Time, deadline_after};
-use crate::error::{BoxError, Error, ErrorKind, shielded, shielded_async};
+use crate::error::{BoxError, Error, ErrorKind, catch_panic, catch_panic_async};
 use crate::observe::{BreakerState, Counter, Event, Observer};
 
 pub(crate) type Load<V> = BoxFuture<'static, Result<Option<V>, BoxError>>;
@@ -227,12 +227,12 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         let load = pin!(async {
             timeout_at(deadline, load).await.map(|result| result.map_err(Error::loader))
         });
-        let result = match shielded_async("the loader", RUNNING.scope(running.clone(), load)).await
-        {
-            Ok(Ok(result)) => result,
-            Ok(Err(_elapsed)) => Err(Error::timeout()),
-            Err(panic) => Err(panic),
-        };
+        let result =
+            match catch_panic_async("the loader", RUNNING.scope(running.clone(), load)).await {
+                Ok(Ok(result)) => result,
+                Ok(Err(_elapsed)) => Err(Error::timeout()),
+                Err(panic) => Err(panic),
+            };
         let took = Time::now().since(started);
         self.observer.load_ended(took, result.as_ref().err());
         // The permit is held until these two know, or the next in the queue would slip through.
@@ -290,8 +290,8 @@ impl ErrorFilter {
     }
 
     fn matches(&self, error: &Error) -> bool {
-        self.0
-            .as_ref()
-            .is_none_or(|predicate| shielded("the predicate", || predicate(error)).unwrap_or(true))
+        self.0.as_ref().is_none_or(|predicate| {
+            catch_panic("the predicate", || predicate(error)).unwrap_or(true)
+        })
     }
 }

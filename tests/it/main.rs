@@ -9,6 +9,7 @@ mod nothing_left;
 mod one_load;
 mod redis_down;
 mod staleness;
+mod wrong_answers;
 
 // Defences against breakdown, penetration and avalanche.
 mod avalanche;
@@ -20,6 +21,7 @@ mod admission;
 mod batches;
 mod data;
 mod gathering;
+mod released;
 mod tags;
 mod wire;
 

@@ -10,10 +10,10 @@ use crate::entry::{Key, Record, Source, Want};
 use crate::flight::Delay;
 use crate::flow::job::{Job, isolated};
 use crate::flow::{AnyKey, AnyValue, Core, Means};
-use crate::l1::{Standing, Ticket};
-use crate::l2::{Address, Ask, Finding, Intent, L2, Opening, Rival, Verdict};
+use crate::local::{Standing, Ticket};
 use crate::observe::Counter;
 use crate::policy::backoff;
+use crate::redis::{Address, Ask, Finding, Intent, L2, Opening, Rival, Verdict};
 
 /// An entry that changes under a fill this often in a row is given up on, and loaded into L1 only.
 pub(super) const MAX_RESTARTS: u8 = 8;

@@ -3,8 +3,8 @@
 use crate::entry::{Source, Want};
 use crate::flow::job::{Job, Loaded};
 use crate::flow::{AnyKey, AnyValue, Core};
-use crate::l2::{Commit, Fate, L2, Reach};
 use crate::observe::Counter;
+use crate::redis::{Commit, Fate, L2, Reach};
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     /// [`Self::commit`], in company for a single load. Whoever opened the party ends all its jobs.

@@ -14,12 +14,12 @@ use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 use tokio::runtime::Id;
 
-use crate::l2::Shard;
+use crate::redis::ShardId;
 
 /// `None` once the party has left.
 type Members<T> = Mutex<Option<Vec<T>>>;
 /// It leads to [`Members`], whose type is erased to keep its bounds off the public handle.
-type Door = ((Id, Shard), Weak<dyn Any + Send + Sync>);
+type Door = ((Id, ShardId), Weak<dyn Any + Send + Sync>);
 
 #[derive(Default)]
 pub(in crate::flow) struct Lobby {
@@ -38,7 +38,7 @@ impl Lobby {
     /// caller must see off.
     pub(in crate::flow) fn enter<T: Send + 'static>(
         &self,
-        place: (Id, Shard),
+        place: (Id, ShardId),
         most: usize,
         member: T,
     ) -> Option<Party<T>> {

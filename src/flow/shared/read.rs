@@ -5,8 +5,8 @@ use crate::entry::{Freshness, Key, Source, Want};
 use crate::flow::plan::Staleness;
 use crate::flow::read::answer;
 use crate::flow::{Answer, AnyKey, AnyValue, Core, Mode};
-use crate::l2::{Finding, Intent, L2, Verdict};
 use crate::observe::Counter;
+use crate::redis::{Finding, Intent, L2, Verdict};
 
 impl<K: AnyKey, V: AnyValue> Core<K, V> {
     pub(in crate::flow) async fn read_shared(&self, l2: &L2<K, V>, key: &Key<K>) -> Answer<V> {

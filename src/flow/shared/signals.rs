@@ -2,8 +2,8 @@
 
 use crate::flow::write::Effect;
 use crate::flow::{AnyKey, AnyValue, Core};
-use crate::l2::{Mirror, Signal};
 use crate::observe::Event;
+use crate::redis::{Mirror, Signal};
 
 impl<K: AnyKey, V: AnyValue> Mirror for Core<K, V> {
     fn hear(&self, signal: Signal<'_>) {

@@ -8,7 +8,7 @@ use crate::entry::Delivery;
 use crate::error::{Error, ErrorKind};
 use crate::flow::write::Effect;
 use crate::flow::{AnyKey, AnyValue, Core};
-use crate::l2::{Change, L2, Target};
+use crate::redis::{Change, L2, Target};
 
 /// Applies its effects when dropped.
 struct Fence<'a, K: AnyKey, V: AnyValue> {

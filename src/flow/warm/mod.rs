@@ -17,7 +17,7 @@ use super::{AnyKey, AnyValue, Core};
 use crate::entry::{Key, Want};
 use crate::error::{Error, ErrorKind};
 use crate::flight::Arrival;
-use crate::l1::Standing;
+use crate::local::Standing;
 use crate::policy::{NOT_ZERO, refresh_pause};
 
 /// Far below the origin's default queue, which must have room for callers.

@@ -1,0 +1,289 @@
+//! The bytes under an entry's key: a fixed header that holds the lease, then perhaps a body.
+//!
+//! docs/wire-format.md has the layout, and `lua/header.lua` repeats the header's offsets.
+
+use std::num::NonZeroU64;
+
+use bytes::{Buf, BufMut};
+
+use super::link::RedisTime;
+use crate::entry::Deadlines;
+
+const MAGIC: &[u8; 3] = b"\xffhl";
+const FORMAT: u8 = 1;
+/// The start of the header, which changes with every fill and every lease.
+const IDENTITY_LEN: usize = 28;
+const HEADER_LEN: usize = 37;
+const FIXED_BODY_LEN: usize = 55;
+/// A tag takes more room in memory than on the wire, and is an argument of one Redis command.
+pub(super) const MAX_TAGS: usize = 65_535;
+
+/// A random number that names one lease or one stored value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Token(pub(super) NonZeroU64);
+
+impl Token {
+    pub(super) fn bytes(self) -> Vec<u8> {
+        self.0.get().to_be_bytes().to_vec()
+    }
+}
+
+/// A random number that names the time between two `clear`s. Generations have no order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Generation(pub(super) u64);
+
+/// Rises with every `invalidate_tag`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct TagCounter(pub(super) u64);
+
+/// The register as known before a load began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct View {
+    pub(super) generation: Generation,
+    pub(super) counter: TagCounter,
+}
+
+/// Who can read a payload. Where two differ, the greater keeps the entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version {
+    pub(super) schema: u32,
+    pub(super) codec: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Envelope<'a> {
+    pub(super) generation: Generation,
+    pub(super) lease: Option<(Token, RedisTime)>,
+    pub(super) body: Option<Body<'a>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Body<'a> {
+    pub(super) fill: Token,
+    pub(super) kind: Kind,
+    pub(super) version: Version,
+    /// As known before the value was loaded.
+    pub(super) counter: TagCounter,
+    pub(super) deadlines: Deadlines<RedisTime>,
+    pub(super) tags: Vec<&'a str>,
+    pub(super) payload: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Absent = 0,
+    Plain = 1,
+    Lz4 = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Unreadable {
+    NewerFormat,
+    Malformed,
+}
+
+/// What a script compares to see whether the entry has changed since it was read.
+pub(super) fn identity(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.len().min(IDENTITY_LEN)]
+}
+
+impl<'a> Envelope<'a> {
+    /// Lengths must fit in 32 bits, which the limit on a value's size sees to.
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let body_len = self.body.as_ref().map_or(0, |body| FIXED_BODY_LEN + body.variable_len());
+        let mut out = Vec::with_capacity(HEADER_LEN + body_len);
+        out.put_slice(MAGIC);
+        out.put_u8(FORMAT);
+        out.put_u64(self.body.as_ref().map_or(0, |body| body.fill.0.get()));
+        out.put_u64(self.lease.map_or(0, |(token, _)| token.0.get()));
+        out.put_i64(self.lease.map_or(0, |(_, deadline)| deadline.0));
+        out.put_u8(0);
+        out.put_u64(self.generation.0);
+        if let Some(body) = &self.body {
+            body.encode(&mut out);
+        }
+        out
+    }
+
+    pub(super) fn parse(bytes: &'a [u8]) -> Result<Self, Unreadable> {
+        match bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first) {
+            Some((&FORMAT, rest)) => Self::parse_current(rest).ok_or(Unreadable::Malformed),
+            Some((&format, _)) if format > FORMAT => Err(Unreadable::NewerFormat),
+            _ => Err(Unreadable::Malformed),
+        }
+    }
+
+    fn parse_current(mut rest: &'a [u8]) -> Option<Self> {
+        let fill = NonZeroU64::new(rest.try_get_u64().ok()?).map(Token);
+        let token = NonZeroU64::new(rest.try_get_u64().ok()?).map(Token);
+        let deadline = RedisTime(rest.try_get_i64().ok()?);
+        let _has_waiters = rest.try_get_u8().ok()?;
+        let generation = Generation(rest.try_get_u64().ok()?);
+        let body = match fill {
+            Some(fill) => Some(Body::parse(fill, rest)?),
+            None => rest.is_empty().then_some(None)?,
+        };
+        Some(Self { generation, lease: token.map(|token| (token, deadline)), body })
+    }
+}
+
+impl<'a> Body<'a> {
+    /// The bytes taken by the tags and the payload.
+    fn variable_len(&self) -> usize {
+        self.tags.iter().map(|tag| 4 + tag.len()).sum::<usize>() + self.payload.len()
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        let Deadlines { loaded_at, refresh_at, fresh_until, stale_until } = self.deadlines;
+        out.put_u32(self.version.schema);
+        out.put_u16(self.version.codec);
+        out.put_u8(self.kind as u8);
+        out.put_u64(self.counter.0);
+        for time in [loaded_at, refresh_at, fresh_until, stale_until] {
+            out.put_i64(time.0);
+        }
+        out.put_u32(self.tags.len() as u32);
+        for chunk in self.tags.iter().map(|tag| tag.as_bytes()).chain([self.payload]) {
+            out.put_u32(chunk.len() as u32);
+            out.put_slice(chunk);
+        }
+    }
+
+    fn parse(fill: Token, mut rest: &'a [u8]) -> Option<Self> {
+        let version = Version { schema: rest.try_get_u32().ok()?, codec: rest.try_get_u16().ok()? };
+        let kind =
+            *[Kind::Absent, Kind::Plain, Kind::Lz4].get(usize::from(rest.try_get_u8().ok()?))?;
+        let counter = TagCounter(rest.try_get_u64().ok()?);
+        let mut time = || rest.try_get_i64().ok().map(RedisTime);
+        let times @ [loaded_at, refresh_at, fresh_until, stale_until] =
+            [time()?, time()?, time()?, time()?];
+        let deadlines = Deadlines { loaded_at, refresh_at, fresh_until, stale_until };
+        let tag_count = rest.try_get_u32().ok().filter(|count| *count as usize <= MAX_TAGS)?;
+        let tags = (0..tag_count)
+            .map(|_| str::from_utf8(chunk(&mut rest)?).ok())
+            .collect::<Option<_>>()?;
+        let payload = chunk(&mut rest)?;
+        let fits_kind = kind != Kind::Absent || (tag_count == 0 && payload.is_empty());
+        (rest.is_empty() && times.is_sorted() && fits_kind).then_some(Self {
+            fill,
+            kind,
+            version,
+            counter,
+            deadlines,
+            tags,
+            payload,
+        })
+    }
+}
+
+fn chunk<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let len = rest.try_get_u32().ok()? as usize;
+    rest.split_off(..len)
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    pub(in crate::redis) fn seeded() -> ProptestConfig {
+        ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..<_>::default() }
+    }
+
+    fn token(number: u64) -> Token {
+        Token(NonZeroU64::new(number).unwrap_or(NonZeroU64::MAX))
+    }
+
+    fn deadlines(times: [i64; 4]) -> Deadlines<RedisTime> {
+        let [loaded_at, refresh_at, fresh_until, stale_until] = times.map(RedisTime);
+        Deadlines { loaded_at, refresh_at, fresh_until, stale_until }
+    }
+
+    fn sample() -> Envelope<'static> {
+        let body = Body {
+            fill: token(1),
+            kind: Kind::Lz4,
+            version: Version { schema: 5, codec: 6 },
+            counter: TagCounter(7),
+            deadlines: deadlines([-8, 9, 10, 11]),
+            tags: vec!["é", ""],
+            payload: b"xyz",
+        };
+        Envelope {
+            generation: Generation(4),
+            lease: Some((token(2), RedisTime(3))),
+            body: Some(body),
+        }
+    }
+
+    #[test]
+    fn format_1_has_these_bytes() {
+        let golden: &[u8] = b"\xffhl\x01\
+            \0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\0\x04\
+            \0\0\0\x05\0\x06\x02\0\0\0\0\0\0\0\x07\
+            \xff\xff\xff\xff\xff\xff\xff\xf8\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x0a\0\0\0\0\0\0\0\x0b\
+            \0\0\0\x02\0\0\0\x02\xc3\xa9\0\0\0\0\0\0\0\x03xyz";
+        assert_eq!(sample().encode(), golden);
+        assert_eq!(Envelope::parse(golden), Ok(sample()));
+    }
+
+    #[test]
+    fn there_is_a_most_to_the_tags() {
+        for (count, readable) in [(MAX_TAGS, true), (MAX_TAGS + 1, false)] {
+            let body = sample().body.map(|body| Body { tags: vec![""; count], ..body });
+            assert_eq!(Envelope::parse(&Envelope { body, ..sample() }.encode()).is_ok(), readable);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn an_envelope_reads_back_whole_or_not_at_all(
+            (generation, lease, fill) in any::<(u64, Option<(u64, i64)>, Option<u64>)>(),
+            (schema, codec, counter, mut times) in any::<(u32, u16, u64, [i64; 4])>(),
+            kind in prop::sample::select(&[Kind::Absent, Kind::Plain, Kind::Lz4][..]),
+            tags in prop::collection::vec("(?s).{0,8}", 0..4),
+            payload in any::<Vec<u8>>(),
+        ) {
+            times.sort_unstable();
+            let (tags, payload) = if kind == Kind::Absent { <_>::default() } else { (tags, payload) };
+            let envelope = Envelope {
+                generation: Generation(generation),
+                lease: lease.map(|(number, deadline)| (token(number), RedisTime(deadline))),
+                body: fill.map(|fill| Body {
+                    fill: token(fill),
+                    kind,
+                    version: Version { schema, codec },
+                    counter: TagCounter(counter),
+                    deadlines: deadlines(times),
+                    tags: tags.iter().map(String::as_str).collect(),
+                    payload: &payload,
+                }),
+            };
+            let bytes = envelope.encode();
+            prop_assert_eq!(Envelope::parse(&bytes), Ok(envelope));
+            for len in 0..bytes.len() {
+                prop_assert_eq!(Envelope::parse(&bytes[..len]), Err(Unreadable::Malformed));
+            }
+            let longer = [&bytes[..], &[0]].concat();
+            prop_assert_eq!(Envelope::parse(&longer), Err(Unreadable::Malformed));
+        }
+
+        #[test]
+        fn a_damaged_envelope_is_refused_or_writes_back_the_same(
+            damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
+        ) {
+            let mut bytes = sample().encode();
+            for (at, byte) in damage {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            if let Ok(envelope) = Envelope::parse(&bytes) {
+                let again = envelope.encode();
+                prop_assert_eq!(Envelope::parse(&again), Ok(envelope));
+            }
+        }
+    }
+}

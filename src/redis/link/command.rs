@@ -1,0 +1,201 @@
+//! One-key commands, and their replies.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use bytes::Bytes;
+use redis::{Cmd, FromRedisValue, Pipeline, RedisWrite, ToRedisArgs, Value};
+
+use super::fault::Fault;
+use super::node::ReplicationId;
+
+/// Lua takes about a nanosecond for each byte of an argument. From here on, staging costs less.
+const STAGE_FROM: usize = 8 << 10;
+/// The script follows at once. The expiry is for one that never runs.
+const STAGED_FOR: Duration = Duration::from_secs(1);
+
+pub(in crate::redis) struct Script {
+    /// This script's bit in a connection's record of those that it has sent.
+    pub(super) bit: u32,
+    source: &'static str,
+    sha: String,
+}
+
+impl Script {
+    pub(in crate::redis) fn new(number: u32, source: &'static str) -> Self {
+        Self { bit: 1 << number, source, sha: sha1_smol::Sha1::from(source).digest().to_string() }
+    }
+}
+
+pub(in crate::redis) struct Command {
+    pub(super) verb: Verb,
+    pub(super) key: Bytes,
+    args: Vec<Arg>,
+    /// The key under which the last argument can be staged, if it is large.
+    stage: Option<Vec<u8>>,
+}
+
+/// The command that goes just before, whose reply does not matter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Preamble {
+    /// For a command that follows an ASK redirection.
+    Asking,
+    /// Puts a script's last argument under a key of its own: see `lua/store.lua`.
+    Staging,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Verb {
+    Native(&'static str),
+    Script(&'static Script),
+}
+
+/// How a script is named to the server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Spelling {
+    Hash,
+    Source,
+}
+
+pub(in crate::redis) enum Arg {
+    Bytes(Bytes),
+    Number(u64),
+}
+
+impl Command {
+    pub(in crate::redis) fn native(name: &'static str, key: &Bytes) -> Self {
+        Self { verb: Verb::Native(name), key: key.clone(), args: Vec::new(), stage: None }
+    }
+
+    pub(in crate::redis) fn script(script: &'static Script, key: &Bytes) -> Self {
+        Self {
+            verb: Verb::Script(script),
+            key: key.clone(),
+            args: Vec::with_capacity(6),
+            stage: None,
+        }
+    }
+
+    pub(in crate::redis) fn arg(mut self, arg: impl Into<Arg>) -> Self {
+        self.args.push(arg.into());
+        self
+    }
+
+    /// Its reply counts only if the server still has the connection's replication id.
+    pub(in crate::redis) fn checking_history(self) -> Self {
+        self
+    }
+
+    /// A script's last argument, which is staged if it is large. No other command, from any
+    /// instance, has the same `unique` number.
+    pub(in crate::redis) fn stageable_arg(self, bytes: Bytes, unique: NonZeroU64) -> Self {
+        // It starts as the key does, for the ACL, and has the key as its hash tag, for the slot.
+        let stage = |key| [key, &b"{"[..], key, format!("}}{unique:x}").as_bytes()].concat();
+        Self { stage: (bytes.len() >= STAGE_FROM).then(|| stage(&self.key)), ..self }.arg(bytes)
+    }
+
+    pub(super) fn can_stage(&self) -> bool {
+        self.stage.is_some()
+    }
+
+    pub(super) fn add_to(
+        &self,
+        pipeline: &mut Pipeline,
+        spelling: Spelling,
+        preamble: Option<Preamble>,
+    ) {
+        let (mut args, mut stage) = (&self.args[..], None);
+        match (preamble, &self.stage, args) {
+            (Some(Preamble::Staging), Some(key), [rest @ .., value]) => {
+                let expiry = Arg::from(STAGED_FOR);
+                pipeline.cmd("SET").arg(key).arg(value).arg("PX").arg(expiry);
+                (args, stage) = (rest, Some(key));
+            }
+            (Some(Preamble::Asking), ..) => {
+                pipeline.cmd("ASKING");
+            }
+            _ => {}
+        }
+        let size = 48 + self.key.len() + args.iter().map(Arg::most_bytes).sum::<usize>();
+        let mut cmd = Cmd::with_capacity(args.len() + 4, size);
+        let keys = 1 + stage.iter().len();
+        match (self.verb, spelling) {
+            (Verb::Native(name), _) => cmd.arg(name),
+            (Verb::Script(script), Spelling::Hash) => cmd.arg("EVALSHA").arg(&script.sha).arg(keys),
+            (Verb::Script(script), Spelling::Source) => {
+                cmd.arg("EVAL").arg(script.source).arg(keys)
+            }
+        };
+        cmd.arg(&self.key[..]).arg(stage).arg(args).arg(stage.map(|_| ""));
+        pipeline.add_command(cmd);
+    }
+}
+
+impl Arg {
+    fn most_bytes(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Number(_) => 20,
+        }
+    }
+}
+
+impl ToRedisArgs for Arg {
+    fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
+        match self {
+            Self::Bytes(bytes) => out.write_arg(bytes),
+            Self::Number(number) => number.write_redis_args(out),
+        }
+    }
+}
+
+macro_rules! bytes_args {
+    ($($source:ty),*) => {$(
+        impl From<$source> for Arg {
+            fn from(bytes: $source) -> Self {
+                Self::Bytes(bytes.into())
+            }
+        }
+    )*};
+}
+
+bytes_args!(Bytes, Vec<u8>, String, &'static str);
+
+impl From<&Bytes> for Arg {
+    fn from(bytes: &Bytes) -> Self {
+        Self::Bytes(bytes.clone())
+    }
+}
+
+impl From<u64> for Arg {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}
+
+/// In whole milliseconds, rounded up, since Redis refuses an expiry of zero.
+impl From<Duration> for Arg {
+    fn from(span: Duration) -> Self {
+        Self::Number(span.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX))
+    }
+}
+
+pub(in crate::redis) struct Reply {
+    pub(in crate::redis) value: Value,
+    /// The history in which the command took effect.
+    pub(in crate::redis) lineage: ReplicationId,
+}
+
+impl Reply {
+    pub(in crate::redis) fn is_yes(&self) -> bool {
+        self.number() == 1
+    }
+
+    pub(in crate::redis) fn number(&self) -> u64 {
+        redis::from_redis_value_ref(&self.value).unwrap_or(0)
+    }
+
+    pub(in crate::redis) fn parse<T: FromRedisValue>(self) -> Result<T, Fault> {
+        T::from_redis_value(self.value).map_err(|_| Fault::garbled())
+    }
+}

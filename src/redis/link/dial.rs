@@ -1,0 +1,153 @@
+//! Opening one authenticated connection.
+
+use std::fmt;
+use std::sync::Arc;
+
+use redis::aio::MultiplexedConnection;
+use redis::{
+    AsyncConnectionConfig, Cmd, FromRedisValue, ProtocolVersion, PushInfo, RedisConnectionInfo,
+};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::credentials::{CredentialSource, Credentials};
+use super::fault::{Fault, unavailable};
+use super::lag::Lag;
+use crate::error::{Error, ErrorKind, catch_panic_async};
+
+/// Exchanges that may wait to be written. The client's own default of 50 is soon reached.
+const REQUEST_BUFFER: usize = 4096;
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(in crate::redis) enum Endpoint {
+    Tcp(String, u16),
+    #[cfg(unix)]
+    Unix(std::path::PathBuf),
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(host, port) => write!(f, "{}:{port}", host.escape_debug()),
+            #[cfg(unix)]
+            Self::Unix(path) => path.fmt(f),
+        }
+    }
+}
+
+/// Takes each push message, inside the connection's own task and in order with its replies.
+pub(super) type PushHandler = Box<dyn Fn(PushInfo) + Send + Sync>;
+
+#[derive(Clone)]
+pub(in crate::redis) struct Dialer {
+    pub(in crate::redis) credentials: Option<CredentialSource>,
+    #[cfg(feature = "tls")]
+    pub(in crate::redis) tls: Option<super::tls::Tls>,
+}
+
+/// Closed when dropped.
+pub(super) struct Connection {
+    pub(super) client: MultiplexedConnection,
+    driver: AbortOnDropHandle<()>,
+    closed: CancellationToken,
+    pub(super) lag: Arc<Lag>,
+}
+
+impl Dialer {
+    /// It has no deadline of its own.
+    pub(super) async fn dial(
+        &self,
+        endpoint: &Endpoint,
+        pushes: Option<PushHandler>,
+    ) -> Result<Connection, Fault> {
+        let login = self.login().await.map_err(Fault::not_sent)?;
+        let unreachable = |cause: std::io::Error| {
+            Fault::not_sent(unavailable(format_args!("at {endpoint:?} cannot be reached: {cause}")))
+        };
+        match endpoint {
+            Endpoint::Tcp(host, port) => {
+                let stream =
+                    TcpStream::connect((host.as_str(), *port)).await.map_err(unreachable)?;
+                stream.set_nodelay(true).map_err(unreachable)?;
+                #[cfg(feature = "tls")]
+                if let Some(tls) = &self.tls {
+                    let stream = tls.secure(host, stream).await.map_err(unreachable)?;
+                    return Connection::over(stream, login, pushes).await;
+                }
+                Connection::over(stream, login, pushes).await
+            }
+            #[cfg(unix)]
+            Endpoint::Unix(path) => {
+                let stream = tokio::net::UnixStream::connect(path).await.map_err(unreachable)?;
+                Connection::over(stream, login, pushes).await
+            }
+        }
+    }
+
+    async fn login(&self) -> Result<RedisConnectionInfo, Error> {
+        let login = RedisConnectionInfo::default().set_skip_set_lib_name();
+        let Some(source) = &self.credentials else { return Ok(login) };
+        let provided =
+            catch_panic_async("the credentials provider", async { source().await }).await?;
+        let Credentials { user, password } = provided.map_err(|cause| {
+            Error::new(ErrorKind::RedisDenied, format!("the credentials provider failed: {cause}"))
+        })?;
+        Ok(user.into_iter().fold(login.set_password(password), RedisConnectionInfo::set_username))
+    }
+}
+
+impl Connection {
+    async fn over<S>(
+        stream: S,
+        mut login: RedisConnectionInfo,
+        pushes: Option<PushHandler>,
+    ) -> Result<Self, Fault>
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let mut config = AsyncConnectionConfig::new()
+            .set_response_timeout(None)
+            .set_pipeline_buffer_size(REQUEST_BUFFER);
+        if let Some(handle) = pushes {
+            login = login.set_protocol(ProtocolVersion::RESP3);
+            config = config.set_push_sender(move |push| {
+                handle(push);
+                Ok::<_, ()>(())
+            });
+        }
+        let (client, driver) =
+            MultiplexedConnection::new_with_config(&login, stream, config).await?;
+        let closed = CancellationToken::new();
+        let on_exit = closed.clone().drop_guard();
+        let lag = Arc::<Lag>::default();
+        let driver = AbortOnDropHandle::new(tokio::spawn(lag.clone().measure(async move {
+            let _on_exit = on_exit;
+            driver.await;
+        })));
+        Ok(Self { client, driver, closed, lag })
+    }
+
+    pub(super) async fn ask<T: FromRedisValue>(&self, cmd: &Cmd) -> Result<T, Fault> {
+        Ok(cmd.query_async(&mut self.client.clone()).await?)
+    }
+
+    /// Fails every command that is still waiting on it.
+    pub(super) fn close(&self) {
+        self.driver.abort();
+    }
+
+    pub(super) async fn closed(&self) -> Fault {
+        self.closed.cancelled().await;
+        Fault::not_sent(unavailable("closed the connection"))
+    }
+}
+
+/// Gives `step` this long.
+pub(super) async fn within<T>(
+    limit: std::time::Duration,
+    step: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    tokio::time::timeout(limit, step).await.unwrap_or_else(|_| Err(Fault::timeout()))
+}

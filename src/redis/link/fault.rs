@@ -1,0 +1,107 @@
+//! Why a command has no reply, in words that quote no password and no value.
+
+use std::sync::LazyLock;
+
+use redis::{RedisError, ServerError};
+
+use crate::error::{Error, ErrorKind};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    class: Class,
+    pub(crate) error: Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Class {
+    /// The node is known to be down.
+    NotSent,
+    /// It timed out or its connection closed. It may have run, or may yet.
+    Unanswered,
+    Refused,
+    WrongType,
+}
+
+pub(super) fn unavailable(problem: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::RedisUnavailable, format!("Redis {problem}"))
+}
+
+impl Fault {
+    pub(super) fn not_sent(error: Error) -> Self {
+        Self { class: Class::NotSent, error }
+    }
+
+    pub(in crate::redis) fn not_connected() -> Self {
+        static ERROR: LazyLock<Error> = LazyLock::new(|| unavailable("is not connected"));
+        Self::not_sent(ERROR.clone())
+    }
+
+    pub(in crate::redis) fn timeout() -> Self {
+        Self { class: Class::Unanswered, error: unavailable("did not answer in time") }
+    }
+
+    pub(in crate::redis) fn garbled() -> Self {
+        Self::refusal(unavailable("sent a reply of the wrong shape"))
+    }
+
+    pub(in crate::redis) fn refusal(error: Error) -> Self {
+        Self { class: Class::Refused, error }
+    }
+
+    fn from_server(code: &str, detail: &str) -> Self {
+        // "unknown command" goes on to quote the arguments.
+        let detail = detail.split(", with args").next().unwrap_or(detail);
+        let denied = matches!(code, "NOAUTH" | "WRONGPASS" | "NOPERM")
+            || detail.contains("user executing the script")
+            || detail.contains("ACL failure");
+        let kind = if denied { ErrorKind::RedisDenied } else { ErrorKind::RedisUnavailable };
+        let class = if code == "WRONGTYPE" { Class::WrongType } else { Class::Refused };
+        let message = format!("Redis refused: {code} {detail}").replace(char::is_control, " ");
+        Self { class, error: Error::new(kind, message) }
+    }
+
+    pub(in crate::redis) fn was_sent(&self) -> bool {
+        self.class != Class::NotSent
+    }
+
+    pub(in crate::redis) fn is_unanswered(&self) -> bool {
+        self.class == Class::Unanswered
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.class == Class::Refused
+    }
+
+    pub(in crate::redis) fn is_wrong_type(&self) -> bool {
+        self.class == Class::WrongType
+    }
+}
+
+impl From<&ServerError> for Fault {
+    fn from(error: &ServerError) -> Self {
+        Self::from_server(error.code(), error.details().unwrap_or_default())
+    }
+}
+
+impl From<RedisError> for Fault {
+    fn from(error: RedisError) -> Self {
+        match error.code() {
+            _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
+                Self::refusal(Error::new(
+                    ErrorKind::RedisDenied,
+                    "Redis refused the user name or password (WRONGPASS)",
+                ))
+            }
+            Some(code) => Self::from_server(code, error.detail().unwrap_or_default()),
+            None if error.is_io_error() => Self {
+                class: Class::Unanswered,
+                error: unavailable(format_args!("connection failed: {error}")),
+            },
+            // A parser's message may quote the bytes that it was given.
+            None => Self {
+                class: Class::Unanswered,
+                error: unavailable(format_args!("connection failed: {}", error.category())),
+            },
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The messages on a cache's channel: `<kind> <sender>`, then the rest, as text.
+
+use bytes::Bytes;
+
+use super::envelope::TagCounter;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Notice<'a> {
+    /// Who published it. An instance has already applied its own invalidations.
+    pub(super) sender: &'a [u8],
+    pub(super) topic: Topic<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Topic<'a> {
+    /// The key with this suffix was set or invalidated.
+    Key(&'a [u8]),
+    /// The lease on the key with this suffix has ended.
+    Wake(&'a [u8]),
+    Tag(TagCounter, &'a str),
+    Clear,
+}
+
+impl<'a> Notice<'a> {
+    pub(super) fn parse(message: &'a [u8]) -> Option<Self> {
+        let mut words = message.splitn(3, |byte| *byte == b' ');
+        let (kind, sender) = (words.next()?, words.next()?);
+        let topic = match (kind, words.next()) {
+            (b"key", Some(suffix)) => Topic::Key(suffix),
+            (b"wake", Some(suffix)) => Topic::Wake(suffix),
+            (b"tag", Some(rest)) => {
+                let (counter, tag) = str::from_utf8(rest).ok()?.split_once(' ')?;
+                Topic::Tag(TagCounter(counter.parse().ok()?), tag)
+            }
+            (b"clear", None) => Topic::Clear,
+            _ => return None,
+        };
+        Some(Self { sender, topic })
+    }
+
+    pub(super) fn encode(&self) -> Bytes {
+        let sender = self.sender;
+        match self.topic {
+            Topic::Key(suffix) => [b"key ", sender, b" ", suffix].concat(),
+            Topic::Wake(suffix) => [b"wake ", sender, b" ", suffix].concat(),
+            Topic::Tag(counter, tag) => {
+                [b"tag ", sender, format!(" {} {tag}", counter.0).as_bytes()].concat()
+            }
+            Topic::Clear => [b"clear ", sender].concat(),
+        }
+        .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::redis::envelope::tests::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_notice_reads_back(sender in "[^ ]*", suffix: Vec<u8>, counter: u64, tag in "(?s).*") {
+            let tag = Topic::Tag(TagCounter(counter), &tag);
+            for topic in [Topic::Key(&suffix), Topic::Wake(&suffix), tag, Topic::Clear] {
+                let notice = Notice { sender: sender.as_bytes(), topic };
+                let message = notice.encode();
+                prop_assert_eq!(Notice::parse(&message), Some(notice));
+            }
+        }
+
+        #[test]
+        fn whatever_is_read_writes_back_the_same(
+            message in prop::string::bytes_regex("(key|wake|tag|clear|)( [0-9]{0,21}){0,3}(?s-u:.){0,4}").unwrap()
+        ) {
+            if let Some(notice) = Notice::parse(&message) {
+                let again = notice.encode();
+                prop_assert_eq!(Notice::parse(&again), Some(notice));
+            }
+        }
+    }
+
+    #[test]
+    fn a_notice_with_a_part_missing_or_extra_is_not_guessed_at() {
+        for message in
+            ["", "key", "key a", "tag a 1", "tag a -1 t", "clear", "clear a b", "KEY a 1"]
+        {
+            assert_eq!(Notice::parse(message.as_bytes()), None, "{message}");
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Records to envelope bodies and back: the codec, compression and the size limit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::envelope::{Body, Envelope, Kind, MAX_TAGS, Token, Version, View};
+use super::link::Offset;
+use crate::clock::Clock;
+use crate::codec::Codec;
+use crate::entry::{Deadlines, Item, Record, tags_of};
+use crate::error::{Error, ErrorKind, catch_panic};
+
+/// One byte of an LZ4 block stands for at most this many.
+const MAX_LZ4_RATIO: usize = 255;
+
+pub(super) struct ValueFormat<V> {
+    pub(super) codec: Box<dyn Codec<V>>,
+    pub(super) version: Version,
+    pub(super) compress_above: Option<usize>,
+    pub(super) max_size: usize,
+}
+
+/// A record that is encoded and within the limit, but not yet stamped.
+pub(crate) struct Packed {
+    kind: Kind,
+    version: Version,
+    deadlines: Deadlines,
+    pub(super) tags: Vec<String>,
+    payload: Vec<u8>,
+}
+
+impl<V: 'static> ValueFormat<V> {
+    /// `None` for a record that is not to be cached.
+    pub(super) fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
+        if record.deadlines.span().is_zero() {
+            return Ok(None);
+        }
+        let tags = tags_of(&record.content).to_vec();
+        let (kind, payload) = match &record.content {
+            Some(item) => self.encode(&item.value, &tags)?,
+            None => (Kind::Absent, Vec::new()),
+        };
+        Ok(Some(Packed { kind, version: self.version, deadlines: record.deadlines, tags, payload }))
+    }
+
+    fn encode(&self, value: &V, tags: &[String]) -> Result<(Kind, Vec<u8>), Error> {
+        let invalid = |problem| Error::new(ErrorKind::InvalidValue, format!("the value {problem}"));
+        if tags.len() > MAX_TAGS {
+            return Err(invalid(format!("has {} tags, and the most is {MAX_TAGS}", tags.len())));
+        }
+        let mut payload = Vec::with_capacity(256);
+        catch_panic("the codec", || self.codec.encode(value, &mut payload))?
+            .map_err(|cause| invalid(format!("cannot be encoded: {cause}")))?;
+        let size = payload.len() + tags.iter().map(String::len).sum::<usize>();
+        if size > self.max_size {
+            return Err(invalid(format!(
+                "is {size} bytes long, and `max_value_size` is {}",
+                self.max_size
+            )));
+        }
+        let compressed = self
+            .compress_above
+            .filter(|threshold| payload.len() > *threshold)
+            .map(|_| lz4_flex::block::compress_prepend_size(&payload))
+            .filter(|compressed| compressed.len() < payload.len());
+        Ok(compressed.map_or((Kind::Plain, payload), |compressed| (Kind::Lz4, compressed)))
+    }
+
+    /// `None` if the body cannot be read. The codec's error is dropped, since it may quote a value.
+    pub(super) fn unpack(&self, body: &Body<'_>, deadlines: Deadlines) -> Option<Record<V>> {
+        let room = self.max_size.checked_sub(body.tags.iter().map(|tag| tag.len()).sum())?;
+        let value = match body.kind {
+            Kind::Absent => {
+                let deadlines = Deadlines { stale_until: deadlines.fresh_until, ..deadlines };
+                return Some(Record { content: None, deadlines });
+            }
+            Kind::Plain if body.payload.len() > room => return None,
+            Kind::Plain => self.decode(body.payload)?,
+            Kind::Lz4 => self.decode(&decompress(body.payload, room)?)?,
+        };
+        let tags = body.tags.iter().map(|tag| (*tag).to_owned()).collect();
+        let item = Item { value, tags, loaded_at: deadlines.loaded_at, clock: Clock::default() };
+        Some(Record { content: Some(Arc::new(item)), deadlines })
+    }
+
+    fn decode(&self, payload: &[u8]) -> Option<V> {
+        catch_panic("the codec", || self.codec.decode(payload)).ok()?.ok()
+    }
+}
+
+fn decompress(payload: &[u8], max_size: usize) -> Option<Vec<u8>> {
+    let (size, block) = lz4_flex::block::uncompressed_size(payload).ok()?;
+    if size > max_size.min(block.len().saturating_mul(MAX_LZ4_RATIO)) {
+        return None;
+    }
+    lz4_flex::block::decompress(block, size).ok().filter(|plain| plain.len() == size)
+}
+
+impl Packed {
+    pub(super) fn len(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// The envelope, and how long Redis is to keep it.
+    pub(super) fn stamp(&self, fill: Token, view: View, offset: Offset) -> (Bytes, Duration) {
+        let body = Body {
+            fill,
+            kind: self.kind,
+            version: self.version,
+            counter: view.counter,
+            deadlines: self.deadlines.map(|time| offset.to_redis(time)),
+            tags: self.tags.iter().map(String::as_str).collect(),
+            payload: &self.payload,
+        };
+        (
+            Envelope { generation: view.generation, lease: None, body: Some(body) }.encode().into(),
+            self.deadlines.span(),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_read_only_at_its_true_size_and_within_the_limit() {
+        let plain = vec![0; 100_000];
+        let mut payload = lz4_flex::block::compress_prepend_size(&plain);
+        assert_eq!(decompress(&payload, 99_999), None);
+        assert_eq!(decompress(&payload, 100_000), Some(plain));
+        for lie in [0, 99_999, 100_001, u32::MAX] {
+            payload[..4].copy_from_slice(&lie.to_le_bytes());
+            assert_eq!(decompress(&payload, usize::MAX), None);
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! What the released version stored in Redis, and what it can read.

@@ -1,0 +1,1 @@
+//! Keys, values and URLs that could be misread.

@@ -1,0 +1,1 @@
+//! Reads that race a write, a reload or a failover.
