@@ -1,13 +1,14 @@
-//! Monotonic time. The wall clock is never read, so its skew and its steps cannot matter.
+//! Time as values age by it. The wall clock is never read, so its skew and its steps cannot matter.
 
+use std::cell::Cell;
 use std::ops::{Add, Sub};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
-/// Nanoseconds since this process first read the clock. Arithmetic saturates.
+/// Nanoseconds on a monotonic clock that runs on through a suspend. Arithmetic saturates.
 ///
-/// It is signed because a value copied from Redis may be older than the process.
+/// It is signed because a value copied from Redis may be older than the clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Time(pub(crate) i64);
 
@@ -15,20 +16,57 @@ impl Time {
     pub(crate) const LONG_AGO: Self = Self(i64::MIN);
     pub(crate) const NEVER: Self = Self(i64::MAX);
 
-    #[inline]
+    #[cfg(unix)]
     pub(crate) fn now() -> Self {
-        static SOURCE: LazyLock<(quanta::Clock, u64)> = LazyLock::new(|| {
-            let clock = quanta::Clock::new();
-            let start = clock.raw();
-            (clock, start)
-        });
-        let (clock, start) = &*SOURCE;
-        Self(clock.delta_as_nanos(*start, clock.raw()).cast_signed())
+        use rustix::time::ClockId;
+        // Linux's monotonic clock stands still during a suspend.
+        #[cfg(any(target_os = "linux", target_os = "android"))]
+        let now = rustix::time::clock_gettime(ClockId::Boottime);
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
+        let now = rustix::time::clock_gettime(ClockId::Monotonic);
+        Self(now.tv_sec * 1_000_000_000 + now.tv_nsec)
+    }
+
+    #[cfg(not(unix))]
+    pub(crate) fn now() -> Self {
+        static START: LazyLock<std::time::Instant> = LazyLock::new(std::time::Instant::now);
+        Self(nanos(START.elapsed()))
     }
 
     /// Zero if `earlier` is in fact later.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
+    }
+}
+
+/// How long a thread's hits share one reading of the system's clock, in nanoseconds.
+const READING_LIFE: i64 = 20_000;
+
+/// A bound on the time that is cheaper than the system's clock, which would double a hit's cost.
+///
+/// The processor's counter only says when to read that clock again. So a counter that steps back,
+/// jumps or stands still causes a new reading, and can never make the bound early.
+struct UpperBound {
+    time: Cell<Time>,
+    /// The counter when the system's clock was read, and at the latest use.
+    first: Cell<i64>,
+    last: Cell<i64>,
+}
+
+static COUNTER: LazyLock<quanta::Clock> = LazyLock::new(quanta::Clock::new);
+
+impl UpperBound {
+    const fn new() -> Self {
+        Self { time: Cell::new(Time::NEVER), first: Cell::new(0), last: Cell::new(i64::MAX) }
+    }
+
+    #[inline]
+    fn get(&self, counter: i64, system_clock: impl FnOnce() -> Time) -> Time {
+        if counter <= self.last.replace(counter) || counter - self.first.get() >= READING_LIFE {
+            self.first.set(counter);
+            self.time.set(Time(system_clock().0 + READING_LIFE));
+        }
+        self.time.get()
     }
 }
 
@@ -87,6 +125,12 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
+    /// Calibrates the processor's counter now, so that no hit has to.
+    pub(crate) fn calibrated() -> Self {
+        LazyLock::force(&COUNTER);
+        Self::default()
+    }
+
     #[inline]
     pub(crate) fn now(&self) -> Time {
         #[cfg(feature = "test-util")]
@@ -94,6 +138,18 @@ impl Clock {
             return Time(manual.0.load(Ordering::Acquire));
         }
         Time::now()
+    }
+
+    /// Now, or up to 20 µs later. What is still fresh by then is fresh now.
+    #[inline]
+    pub(crate) fn now_at_most(&self) -> Time {
+        thread_local!(static BOUND: UpperBound = const { UpperBound::new() });
+        #[cfg(feature = "test-util")]
+        if self.manual.is_some() {
+            return self.now();
+        }
+        let counter = (COUNTER.delta_as_nanos(0, COUNTER.raw()) & i64::MAX as u64) as i64;
+        BOUND.with(|bound| bound.get(counter, Time::now))
     }
 }
 
@@ -146,5 +202,36 @@ impl ManualClock {
     pub fn advance(&self, by: Duration) {
         let step = |now| Some((Time(now) + by).0);
         let _ = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, step);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_that_steps_back_jumps_or_stops_never_makes_the_bound_early() {
+        for seed in 0..200 {
+            let (mut random, bound) = (fastrand::Rng::with_seed(seed), UpperBound::new());
+            let (mut now, mut counter, mut readings) = (0, 1_i64 << 50, 0);
+            for _ in 0..2_000 {
+                let step = random.i64(1..2_000);
+                let (passed, counted) = match random.u8(..100) {
+                    0 => (step, -random.i64(..1 << 40).max(1)),
+                    1 => (step, random.i64(1 << 20..1 << 40)),
+                    // A suspend, through which the counter stops or is reset.
+                    2 => (random.i64(1..1 << 40), 0),
+                    3 => (random.i64(1..1 << 40), 1 - counter),
+                    _ => (step, step),
+                };
+                (now, counter) = (now + passed, (counter + counted).max(0));
+                let seen = bound.get(counter, || {
+                    readings += 1;
+                    Time(now)
+                });
+                assert!((now..=now + READING_LIFE).contains(&seen.0), "seed {seed}");
+            }
+            assert!(readings < 400, "{readings} of 2,000 uses read the system's clock");
+        }
     }
 }

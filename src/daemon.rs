@@ -20,7 +20,6 @@ const STALLED_AFTER: Duration = Duration::from_secs(2);
 pub(crate) struct Daemon<S>(RwLock<Option<Run<S>>>);
 
 struct Run<S> {
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     state: S,
     task: AbortOnDropHandle<()>,
     runtime: Id,
@@ -61,7 +60,6 @@ impl<S: Clone> Daemon<S> {
         drop(ended);
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn current(&self) -> Option<S> {
         self.0.read().as_ref().map(|run| run.state.clone())
     }

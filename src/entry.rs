@@ -8,6 +8,18 @@ use std::time::Duration;
 
 use crate::clock::{Clock, Time};
 
+/// Shorthand for the bounds on a key.
+pub(crate) trait AnyKey: Hash + Eq + Clone + Send + Sync + 'static {}
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> AnyKey for K {}
+
+/// Shorthand for the bounds on a value.
+pub(crate) trait AnyValue: Send + Sync + 'static {}
+impl<V: Send + Sync + 'static> AnyValue for V {}
+
+/// A place in the order of one cache's tickets and invalidations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Seq(pub(crate) u64);
+
 /// A key's hash under one cache's random seed. It is computed once for each call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct KeyHash(pub(crate) u64);
@@ -87,7 +99,6 @@ pub(crate) struct Deadlines<T = Time> {
     pub(crate) stale_until: T,
 }
 
-#[cfg(feature = "redis")]
 impl<T: Copy> Deadlines<T> {
     pub(crate) fn map<U>(&self, convert: impl Fn(T) -> U) -> Deadlines<U> {
         Deadlines {
@@ -116,6 +127,17 @@ impl<V> Clone for Record<V> {
     fn clone(&self) -> Self {
         Self { content: self.content.clone(), deadlines: self.deadlines }
     }
+}
+
+/// A record with the terms on which L1 takes it.
+pub(crate) struct Admission<V> {
+    pub(crate) record: Record<V>,
+    pub(crate) weight: Option<u32>,
+    /// The end of freshness, or of the shorter lifetime in L1.
+    pub(crate) hit_until: Time,
+    pub(crate) refresh_due: Time,
+    /// If this instance loaded it.
+    pub(crate) load_time: Option<Duration>,
 }
 
 /// What a fill is looking for, which decides whether a stored value will do.
@@ -168,8 +190,9 @@ pub enum Source {
     Fallback,
 }
 
+/// What a caller is told of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Freshness {
+pub(crate) enum Label {
     Fresh,
     Stale,
 }
@@ -193,13 +216,13 @@ pub(crate) enum Freshness {
 pub struct Cached<V> {
     item: Arc<Item<V>>,
     source: Source,
-    freshness: Freshness,
+    label: Label,
 }
 
 impl<V> Cached<V> {
     #[inline]
-    pub(crate) fn new(item: Arc<Item<V>>, source: Source, freshness: Freshness) -> Self {
-        Self { item, source, freshness }
+    pub(crate) fn new(item: Arc<Item<V>>, source: Source, label: Label) -> Self {
+        Self { item, source, label }
     }
 
     /// True if the value was not known to be current when it was read: it was past its TTL, Redis
@@ -216,7 +239,7 @@ impl<V> Cached<V> {
     /// # Ok(()) }
     /// ```
     pub fn is_stale(&self) -> bool {
-        self.freshness == Freshness::Stale
+        self.label == Label::Stale
     }
 
     /// The time since the value was loaded or set, on whichever instance that was.
@@ -252,7 +275,7 @@ impl<V> Cached<V> {
 
 impl<V> Clone for Cached<V> {
     fn clone(&self) -> Self {
-        Self::new(self.item.clone(), self.source, self.freshness)
+        Self::new(self.item.clone(), self.source, self.label)
     }
 }
 

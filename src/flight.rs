@@ -1,12 +1,9 @@
-//! The per-key map of shared futures. It knows nothing of caching.
+//! The per-key map of shared results. It knows nothing of caching.
 //!
-//! The first to join a key gets its [`Pilot`] and does the work; everyone gets an [`Arrival`].
-//! - The pilot frees the key's slot before it wakes anyone, so whoever retries starts anew.
-//! - A dropped pilot wakes its waiters with [`News::Abandoned`].
+//! The first to join a key is its [`Leader`], and does the work. Everyone gets a [`Receiver`].
+//! - The leader frees the key's slot before it wakes anyone, so whoever retries starts anew.
+//! - A dropped leader wakes its waiters with [`Update::Abandoned`].
 //! - Nothing is woken or dropped under a lock, and freeing a slot calls no `Hash` or `Eq`.
-//!
-//! `futures`' `Shared` would do, but it wakes the very task that finds it ready, which then costs
-//! that task a trip to the back of the run queue and the runtime a worker's wake-up.
 
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
@@ -20,7 +17,7 @@ use tokio::sync::Notify;
 
 const STRIPES: usize = 32;
 
-/// `T` is a flight's result. `M` is what its pilot and its waiters share meanwhile.
+/// `T` is a flight's result. `M` is what its leader and its waiters share meanwhile.
 pub(crate) struct Flights<K, T, M> {
     stripes: [Arc<Stripe<K, T, M>>; STRIPES],
     hasher: RandomState,
@@ -31,64 +28,63 @@ type Stripe<K, T, M> = Mutex<HashTable<Flight<K, T, M>>>;
 struct Flight<K, T, M> {
     hash: u64,
     key: K,
-    board: Arc<Board<T>>,
+    channel: Arc<Channel<T>>,
     shared: Arc<M>,
 }
 
 /// A waiter's end of a flight.
-pub(crate) struct Arrival<T> {
-    board: Arc<Board<T>>,
-    delays_heard: usize,
+pub(crate) struct Receiver<T> {
+    channel: Arc<Channel<T>>,
+    delays_seen: usize,
 }
 
-/// Where the pilot posts its news, and then rings the bell.
-struct Board<T> {
-    notes: RwLock<Notes<T>>,
-    /// Once the flight has ended this can only fall, and the last arrival takes the result itself.
-    arrivals: AtomicUsize,
-    bell: Notify,
+/// From the leader to the waiters. docs/design.md says why it is not a `tokio::sync::watch`.
+struct Channel<T> {
+    state: RwLock<State<T>>,
+    /// Once the flight has ended this can only fall, and the last receiver takes the result itself.
+    receivers: AtomicUsize,
+    notify: Notify,
 }
 
-struct Notes<T> {
+struct State<T> {
     delays: Vec<Delay>,
-    /// With no result if the flight was abandoned. Only the last arrival writes after this is set,
+    /// With no result if the flight was abandoned. Only the last receiver writes after this is set,
     /// so no one waits for a reader who is cloning it.
     end: Option<Option<T>>,
 }
 
-/// The pilot's end of the board. Dropping it ends the flight.
-struct Herald<T> {
-    board: Arc<Board<T>>,
+/// The leader's end of the channel. Dropping it ends the flight.
+struct Sender<T> {
+    channel: Arc<Channel<T>>,
     result: Option<T>,
 }
 
-pub(crate) enum News<T> {
-    Landed(T),
-    /// The pilot has met a delay. A waiter may leave, or ask for the next news.
+pub(crate) enum Update<T> {
+    Completed(T),
+    /// The leader has met a delay. A waiter may leave, or wait for the next update.
     Delayed(Delay),
     Abandoned,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "redis"), expect(dead_code))]
 pub(crate) enum Delay {
     /// There is more to do, but something has been found on the way.
     Progress,
-    /// The quick way has failed.
-    Setback,
+    /// The quick way has failed, and the slow one is being tried.
+    Failure,
 }
 
 pub(crate) struct Joined<K, T, M> {
-    pub(crate) arrival: Arrival<T>,
+    pub(crate) receiver: Receiver<T>,
     pub(crate) shared: Arc<M>,
     /// For the one caller who started the flight.
-    pub(crate) pilot: Option<Pilot<K, T, M>>,
+    pub(crate) leader: Option<Leader<K, T, M>>,
 }
 
-pub(crate) struct Pilot<K, T, M> {
-    // Dropped in this order: the slot is free by the time that the herald wakes the waiters.
+pub(crate) struct Leader<K, T, M> {
+    // Dropped in this order: the slot is free by the time that the sender wakes the waiters.
     slot: Slot<K, T, M>,
-    herald: Herald<T>,
+    sender: Sender<T>,
 }
 
 struct Slot<K, T, M> {
@@ -105,18 +101,23 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
     pub(crate) fn join(&self, key: K) -> Joined<K, T, M> {
         let (stripe, hash) = self.place(&key);
         let mut flights = stripe.lock();
-        if let Some(Flight { board, shared, .. }) = flights.find(hash, |flight| flight.key == key) {
-            return Joined { arrival: Arrival::new(board), shared: shared.clone(), pilot: None };
+        if let Some(Flight { channel, shared, .. }) = flights.find(hash, |flight| flight.key == key)
+        {
+            return Joined {
+                receiver: Receiver::new(channel),
+                shared: shared.clone(),
+                leader: None,
+            };
         }
-        let (board, shared) = (Arc::new(Board::new()), Arc::<M>::default());
-        let arrival = Arrival::new(&board);
-        let flight = Flight { hash, key, board: board.clone(), shared: shared.clone() };
+        let (channel, shared) = (Arc::new(Channel::new()), Arc::<M>::default());
+        let receiver = Receiver::new(&channel);
+        let flight = Flight { hash, key, channel: channel.clone(), shared: shared.clone() };
         flights.insert_unique(hash, flight, |flight| flight.hash);
         let slot = Slot { stripe: stripe.clone(), hash, shared: shared.clone() };
         Joined {
-            arrival,
+            receiver,
             shared,
-            pilot: Some(Pilot { slot, herald: Herald { board, result: None } }),
+            leader: Some(Leader { slot, sender: Sender { channel, result: None } }),
         }
     }
 
@@ -132,7 +133,7 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
     /// Detaches the key's flight if it is still the one that shares `shared`.
     pub(crate) fn detach_this(&self, key: &K, shared: &Arc<M>) {
         let (stripe, hash) = self.place(key);
-        vacate(stripe, hash, shared);
+        remove_this(stripe, hash, shared);
     }
 
     pub(crate) fn detach_all(&self) {
@@ -140,6 +141,15 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
             let detached = std::mem::take(&mut *stripe.lock());
             drop(detached);
         }
+    }
+
+    /// The key as its flight has it, which is equal to this one but need not be identical.
+    pub(crate) fn key_of(&self, key: &K) -> Option<K>
+    where
+        K: Clone,
+    {
+        let (stripe, hash) = self.place(key);
+        stripe.lock().find(hash, |flight| flight.key == *key).map(|flight| flight.key.clone())
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -159,101 +169,100 @@ fn remove<K, T, M>(stripe: &Stripe<K, T, M>, hash: u64, is_it: impl Fn(&Flight<K
 }
 
 /// After a detach the slot may belong to a newer flight, which must stay.
-fn vacate<K, T, M>(stripe: &Stripe<K, T, M>, hash: u64, shared: &Arc<M>) {
+fn remove_this<K, T, M>(stripe: &Stripe<K, T, M>, hash: u64, shared: &Arc<M>) {
     remove(stripe, hash, |flight| Arc::ptr_eq(&flight.shared, shared));
 }
 
 impl<K, T, M> Drop for Slot<K, T, M> {
     fn drop(&mut self) {
-        vacate(&self.stripe, self.hash, &self.shared);
+        remove_this(&self.stripe, self.hash, &self.shared);
     }
 }
 
-impl<K, T, M> Pilot<K, T, M> {
+impl<K, T, M> Leader<K, T, M> {
     pub(crate) fn shared(&self) -> &Arc<M> {
         &self.slot.shared
     }
 
-    /// Gives [`News::Delayed`] to every waiter, present and future.
-    #[cfg(feature = "redis")]
+    /// Gives [`Update::Delayed`] to every waiter, present and future.
     pub(crate) fn announce(&self, delay: Delay) {
-        self.herald.board.post(|notes| notes.delays.push(delay));
+        self.sender.channel.update(|state| state.delays.push(delay));
     }
 
-    pub(crate) fn land(mut self, result: T) {
-        self.herald.result = Some(result);
+    pub(crate) fn complete(mut self, result: T) {
+        self.sender.result = Some(result);
     }
 }
 
-impl<T> Drop for Herald<T> {
+impl<T> Drop for Sender<T> {
     fn drop(&mut self) {
-        self.board.post(|notes| notes.end = Some(self.result.take()));
+        self.channel.update(|state| state.end = Some(self.result.take()));
     }
 }
 
-impl<T> Board<T> {
+impl<T> Channel<T> {
     fn new() -> Self {
-        let notes = RwLock::new(Notes { delays: Vec::new(), end: None });
-        Self { notes, arrivals: AtomicUsize::new(0), bell: Notify::new() }
+        let state = RwLock::new(State { delays: Vec::new(), end: None });
+        Self { state, receivers: AtomicUsize::new(0), notify: Notify::new() }
     }
 
-    fn post(&self, write: impl FnOnce(&mut Notes<T>)) {
-        write(&mut self.notes.write());
-        self.bell.notify_waiters();
+    fn update(&self, write: impl FnOnce(&mut State<T>)) {
+        write(&mut self.state.write());
+        self.notify.notify_waiters();
     }
 
-    fn read(&self, delays_heard: &mut usize) -> Option<News<T>>
+    fn read(&self, delays_seen: &mut usize) -> Option<Update<T>>
     where
         T: Clone,
     {
-        let notes = self.notes.read();
-        if let Some(&delay) = notes.delays.get(*delays_heard) {
-            *delays_heard += 1;
-            return Some(News::Delayed(delay));
+        let state = self.state.read();
+        if let Some(&delay) = state.delays.get(*delays_seen) {
+            *delays_seen += 1;
+            return Some(Update::Delayed(delay));
         }
-        let end = notes.end.as_ref()?;
-        let result = if self.arrivals.load(Ordering::Acquire) > 1 {
+        let end = state.end.as_ref()?;
+        let result = if self.receivers.load(Ordering::Acquire) > 1 {
             end.clone()
         } else {
-            drop(notes);
-            self.notes.write().end.as_mut()?.take()
+            drop(state);
+            self.state.write().end.as_mut()?.take()
         };
-        Some(result.map_or(News::Abandoned, News::Landed))
+        Some(result.map_or(Update::Abandoned, Update::Completed))
     }
 }
 
-impl<T> Drop for Arrival<T> {
+impl<T> Drop for Receiver<T> {
     fn drop(&mut self) {
-        self.board.arrivals.fetch_sub(1, Ordering::Release);
+        self.channel.receivers.fetch_sub(1, Ordering::Release);
     }
 }
 
-impl<T: Clone> Arrival<T> {
+impl<T: Clone> Receiver<T> {
     /// Called under the map's lock, so before the flight can end.
-    fn new(board: &Arc<Board<T>>) -> Self {
-        board.arrivals.fetch_add(1, Ordering::Relaxed);
-        Self { board: board.clone(), delays_heard: 0 }
+    fn new(channel: &Arc<Channel<T>>) -> Self {
+        channel.receivers.fetch_add(1, Ordering::Relaxed);
+        Self { channel: channel.clone(), delays_seen: 0 }
     }
 
-    /// Safe to cancel. Not to be called again after `Landed` or `Abandoned`.
-    pub(crate) async fn news(&mut self) -> News<T> {
+    /// Safe to cancel. Not to be called again after `Completed` or `Abandoned`.
+    pub(crate) async fn next(&mut self) -> Update<T> {
         loop {
-            // Made before the board is read, so that no ring can fall between.
-            let rung = self.board.bell.notified();
-            if let Some(news) = self.board.read(&mut self.delays_heard) {
-                return news;
+            // Made before the channel is read, so that no update can fall between.
+            let notified = self.channel.notify.notified();
+            if let Some(update) = self.channel.read(&mut self.delays_seen) {
+                return update;
             }
-            rung.await;
+            notified.await;
         }
     }
 
     /// The result, or `None` if the flight was abandoned.
-    pub(crate) async fn landed(mut self) -> Option<T> {
+    pub(crate) async fn result(mut self) -> Option<T> {
         loop {
-            match self.news().await {
-                News::Landed(result) => return Some(result),
-                News::Delayed(_) => {}
-                News::Abandoned => return None,
+            match self.next().await {
+                Update::Completed(result) => return Some(result),
+                Update::Delayed(_) => {}
+                Update::Abandoned => return None,
             }
         }
     }

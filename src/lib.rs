@@ -38,44 +38,66 @@
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
+#![cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only Redis calls some of it"))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
 
-mod builder;
-mod cache;
+// In the order in which they may import each other: each only from those below it.
+mod api;
+
+mod background;
+
+mod inspect;
+mod read_many;
+
+mod read;
+
+mod fill;
+
+mod fetch;
+mod write;
+
+mod job;
+mod lifecycle;
+
+mod remote;
+
+#[cfg(feature = "redis")]
+mod redis;
+
+mod flight;
+mod guard;
+mod local;
+mod origin;
+mod records;
+mod warm_keys;
+
+mod observe;
+
+// Vocabulary, with no I/O.
 mod clock;
 #[cfg(feature = "redis")]
 pub mod codec;
 mod daemon;
 mod entry;
 mod error;
-mod flight;
-mod flow;
-mod guard;
-mod loading;
-mod local;
-mod observe;
-mod origin;
+mod freshness;
 mod policy;
-#[cfg(feature = "redis")]
-mod redis;
-mod singleflight;
+mod protocol;
 
-#[cfg(feature = "redis")]
-pub use self::redis::{Credentials, Redis, RedisBuilder};
-pub use builder::Builder;
-pub use cache::Cache;
+pub use self::api::{Builder, Cache, LoadingCache, Singleflight, WarmUp};
 #[cfg(feature = "test-util")]
-pub use clock::ManualClock;
+pub use self::clock::ManualClock;
+pub use self::entry::{Cached, Delivery, Source};
+pub use self::error::{BoxError, Error, ErrorKind};
+pub use self::guard::BloomFilter;
+pub use self::observe::{BreakerState, Event, Events, HotKey, Latencies, LinkState, Stats};
+pub use self::origin::{CircuitBreaker, OriginLimit, Retry};
+pub use self::protocol::{Shutdown, Undelivered};
 #[cfg(feature = "redis")]
-pub use codec::Codec;
-pub use entry::{Cached, Delivery, Source};
-pub use error::{BoxError, Error, ErrorKind};
-pub use flow::{Shutdown, Undelivered, WarmUp};
-pub use guard::BloomFilter;
-pub use loading::LoadingCache;
-pub use observe::{BreakerState, Event, Events, HotKey, Latencies, LinkState, Stats};
-pub use origin::{CircuitBreaker, OriginLimit, Retry};
-pub use singleflight::Singleflight;
+pub use self::{
+    codec::Codec,
+    redis::{Credentials, Redis, RedisBuilder},
+};
 
 /// The manual's code runs as doc tests, with `--all-features`.
 #[cfg(all(doctest, feature = "cluster", feature = "sentinel", feature = "tls"))]

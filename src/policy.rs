@@ -78,7 +78,6 @@ impl Policy {
     }
 
     /// How long a value is kept under the cache's own TTL.
-    #[cfg(feature = "redis")]
     pub(crate) fn longest_life(&self) -> Duration {
         self.ttl.load().saturating_add(self.stale_window())
     }

@@ -10,7 +10,7 @@ use crate::entry::KeyHash;
 /// Keys remembered for each entry. After as many reads, moka too forgets a key that it saw once.
 const KEYS_PER_ENTRY: usize = 10;
 const FEWEST_KEYS: usize = 1_000;
-/// A stranger who is taken for a known key is merely left to moka.
+/// A new key that is taken for a known one is merely left to moka.
 const FALSE_POSITIVE_RATE: f64 = 0.05;
 
 /// It takes no memory until it is first asked.
@@ -24,7 +24,7 @@ struct Memory {
 
 impl Doorkeeper {
     /// True if this key has not come lately. It is known from then on.
-    pub(super) fn is_stranger(&self, hash: KeyHash, entries: impl FnOnce() -> usize) -> bool {
+    pub(super) fn is_first_visit(&self, hash: KeyHash, entries: impl FnOnce() -> usize) -> bool {
         // Letting the key in is better than waiting.
         let Some(mut memory) = self.0.try_lock() else { return false };
         memory.take_if(|memory| memory.room == 0);
@@ -35,9 +35,9 @@ impl Doorkeeper {
                 room,
             }
         });
-        let is_stranger = !memory.keys.insert_hash(hash.0);
-        memory.room -= usize::from(is_stranger);
-        is_stranger
+        let is_first_visit = !memory.keys.insert_hash(hash.0);
+        memory.room -= usize::from(is_first_visit);
+        is_first_visit
     }
 }
 
@@ -52,13 +52,13 @@ mod tests {
     #[test]
     fn a_key_is_known_on_its_second_visit_until_ten_times_the_entries_have_come() {
         let doorkeeper = Doorkeeper::default();
-        let strangers = |keys: std::ops::Range<u64>| {
+        let first_visits = |keys: std::ops::Range<u64>| {
             let hashes = keys.map(|key| KeyHash(FixedState::default().hash_one(key)));
-            hashes.filter(|hash| doorkeeper.is_stranger(*hash, || 1_000)).count()
+            hashes.filter(|hash| doorkeeper.is_first_visit(*hash, || 1_000)).count()
         };
-        assert!(strangers(0..9_000) > 8_550);
-        assert_eq!(strangers(0..9_000), 0);
-        assert!(strangers(9_000..12_000) > 2_700);
-        assert!(strangers(0..1_000) > 950);
+        assert!(first_visits(0..9_000) > 8_550);
+        assert_eq!(first_visits(0..9_000), 0);
+        assert!(first_visits(9_000..12_000) > 2_700);
+        assert!(first_visits(0..1_000) > 950);
     }
 }

@@ -4,17 +4,17 @@ use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::ledger::Seq;
 use crate::clock::{AtomicTime, Time};
-use crate::entry::{Content, Deadlines, Record};
+use crate::entry::{Admission, Content, Deadlines, Record, Seq};
+use crate::freshness::{Evidence, Stored};
 use crate::policy::refresh_pause;
 
 // What a hit reads comes first, to share a cache line with the key.
 #[repr(C)]
-pub(crate) struct Entry<V> {
-    pub(crate) content: Content<V>,
+pub(super) struct Entry<V> {
+    pub(super) content: Content<V>,
     /// The end of freshness, or of the shorter lifetime in L1.
-    pub(crate) hit_until: Time,
+    pub(super) hit_until: Time,
     /// When a read next starts a refresh. Each attempt and each failure moves it on.
     pub(super) refresh_due: AtomicTime,
     /// The entry is known to have been valid at this [`Seq`].
@@ -24,18 +24,8 @@ pub(crate) struct Entry<V> {
     failures: AtomicU8,
     load_micros: Option<NonZeroU32>,
     /// Its ticket's number, which no other entry has.
-    pub(crate) born: Seq,
-    pub(crate) deadlines: Deadlines,
-}
-
-/// A record with the terms on which L1 takes it.
-pub(crate) struct Admission<V> {
-    pub(crate) record: Record<V>,
-    pub(crate) weight: Option<u32>,
-    pub(crate) hit_until: Time,
-    pub(crate) refresh_due: Time,
-    /// If this instance loaded it.
-    pub(crate) load_time: Option<Duration>,
+    pub(super) born: Seq,
+    pub(super) deadlines: Deadlines,
 }
 
 impl<V> Entry<V> {
@@ -56,12 +46,20 @@ impl<V> Entry<V> {
         }
     }
 
-    pub(crate) fn load_time(&self) -> Option<Duration> {
-        self.load_micros.map(|micros| Duration::from_micros(u64::from(micros.get() - 1)))
+    pub(super) fn snapshot(&self, evidence: Evidence) -> Stored<V> {
+        let micros = self.load_micros.map(|micros| u64::from(micros.get() - 1));
+        Stored {
+            record: Record { content: self.content.clone(), deadlines: self.deadlines },
+            born: self.born,
+            hit_until: self.hit_until,
+            load_time: micros.map(Duration::from_micros),
+            reload_failed: self.failures.load(Ordering::Relaxed) > 0,
+            evidence,
+        }
     }
 
     /// True for one caller each time that a refresh falls due.
-    pub(crate) fn claim_refresh(&self, now: Time) -> bool {
+    pub(super) fn claim_refresh(&self, now: Time) -> bool {
         let due = self.refresh_due.get();
         now >= due
             && self
@@ -69,12 +67,7 @@ impl<V> Entry<V> {
                 .advance(due, now + refresh_pause(self.failures.load(Ordering::Relaxed)))
     }
 
-    /// Whether the last attempt to replace this entry failed.
-    pub(crate) fn is_covering(&self) -> bool {
-        self.failures.load(Ordering::Relaxed) > 0
-    }
-
-    pub(crate) fn note_failed_fill(&self, now: Time) {
+    pub(super) fn note_failed_fill(&self, now: Time) {
         let failures = self.failures.load(Ordering::Relaxed).saturating_add(1);
         self.failures.store(failures, Ordering::Relaxed);
         self.refresh_due.set(now + refresh_pause(failures));

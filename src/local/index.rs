@@ -1,7 +1,7 @@
 //! The entries: moka decides which stay, and a lock-free index finds them.
 //!
-//! moka holds one [`Seat`] for each entry, which stands in for its key, and its eviction listener
-//! removes the entry in that very seat. So the index never holds what moka has let go.
+//! moka holds an eviction [`Handle`] for each entry in place of its key, and its listener removes
+//! the entry that has that very handle. So the index never holds what moka has let go.
 //! Callers serialise the changes to one key. The listener takes none of their locks.
 
 use std::borrow::Borrow;
@@ -15,20 +15,20 @@ use moka::notification::RemovalCause;
 use moka::policy::EvictionPolicy;
 use papaya::{Equivalent, Guard};
 
-use super::Entry;
-use super::ledger::Seq;
+use super::entry::Entry;
 use crate::clock::{AtomicTime, Time};
-use crate::entry::{Key, KeyHash, KeyRef};
+use crate::entry::{Key, KeyHash, KeyRef, Seq};
 use crate::error::catch_panic;
 
-/// moka hears of reads for this many rounds of upkeep after it last evicted for size.
+/// moka hears of reads for this many rounds of maintenance after it last evicted for size.
 const PRESSURE_ROUNDS: u8 = 3;
 /// moka hears of each entry at most once in 2^22 ns, about 4 ms.
 const TICK_BITS: u32 = 22;
 const FLUSH_PAUSE: Duration = Duration::from_millis(1);
 
-type Map<K, V> = papaya::HashMap<Seated<K>, Entry<V>, BuildHasherDefault<Prehashed>>;
-type Seats = moka::sync::Cache<Seat, u32, BuildHasherDefault<Prehashed>>;
+type Map<K, V> = papaya::HashMap<IndexKey<K>, Entry<V>, BuildHasherDefault<Prehashed>>;
+/// A moka cache of handles and their weights, which decides what is evicted.
+type Policy = moka::sync::Cache<Handle, u32, BuildHasherDefault<Prehashed>>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Capacity {
@@ -38,9 +38,9 @@ pub(crate) enum Capacity {
 
 pub(super) struct Index<K, V> {
     shared: Arc<Shared<K, V>>,
-    values: Seats,
+    values: Policy,
     /// Apart from the values, so that a flood of unknown keys cannot push those out.
-    absences: Seats,
+    absences: Policy,
     next_flush: CachePadded<AtomicTime>,
 }
 
@@ -49,15 +49,15 @@ struct Shared<K, V> {
     pressure: AtomicU8,
 }
 
-/// It hashes as its key does, so moka's frequency sketch counts keys and not seats.
+/// It hashes as its key does, so moka's frequency sketch counts keys and not handles.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Seat {
+struct Handle {
     hash: KeyHash,
     number: Seq,
 }
 
-struct Seated<K> {
-    seat: Seat,
+struct IndexKey<K> {
+    handle: Handle,
     key: K,
 }
 
@@ -68,7 +68,7 @@ where
 {
     pub(super) fn new(capacity: Capacity, max_absences: u64) -> Self {
         let shared = Arc::new(Shared { map: Map::default(), pressure: AtomicU8::new(0) });
-        let seats = |capacity, policy, on_size: fn(&AtomicU8)| {
+        let policy = |capacity, policy, on_size: fn(&AtomicU8)| {
             let shared = shared.clone();
             let builder = moka::sync::Cache::builder().eviction_policy(policy);
             let builder = match capacity {
@@ -76,24 +76,24 @@ where
                 Capacity::Entries(most) => builder.max_capacity(most),
                 Capacity::Weight(most) => builder.max_capacity(most).weigher(|_, weight| *weight),
             };
-            let on_removal = move |seat: Arc<Seat>, _, cause| {
+            let on_removal = move |handle: Arc<Handle>, _, cause| {
                 if cause == RemovalCause::Size {
                     on_size(&shared.pressure);
                     // Removing may drop values, and one panic would turn the listener off for good.
                     let _ = catch_panic("a value's `Drop`", || {
-                        shared.map.pin().remove(&*seat).is_some()
+                        shared.map.pin().remove(&*handle).is_some()
                     });
                 }
             };
             builder.eviction_listener(on_removal).build_with_hasher(BuildHasherDefault::default())
         };
-        let values = seats(capacity, EvictionPolicy::tiny_lfu(), |pressure| {
+        let values = policy(capacity, EvictionPolicy::tiny_lfu(), |pressure| {
             // Hits read this cache line, so it is written only when it changes.
             if pressure.load(Ordering::Relaxed) != PRESSURE_ROUNDS {
                 pressure.store(PRESSURE_ROUNDS, Ordering::Relaxed);
             }
         });
-        let absences = seats(Capacity::Entries(max_absences), EvictionPolicy::lru(), |_| {});
+        let absences = policy(Capacity::Entries(max_absences), EvictionPolicy::lru(), |_| {});
         Self { shared, values, absences, next_flush: AtomicTime::new(Time::LONG_AGO).into() }
     }
 
@@ -103,24 +103,24 @@ where
         &self,
         key: KeyRef<'_, Q>,
         read_at: Option<Time>,
-        look: impl FnOnce(&Entry<V>) -> Option<T>,
+        look: impl FnOnce(&K, &Entry<V>) -> Option<T>,
     ) -> Option<T>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
         let guard = self.shared.map.guard();
-        let (seated, entry) = self.shared.map.get_key_value(&key, &guard)?;
+        let (held, entry) = self.shared.map.get_key_value(&key, &guard)?;
         if let Some(now) = read_at
             && self.is_evicting()
         {
-            self.report_read(seated.seat, entry, now);
+            self.report_read(held.handle, entry, now);
         }
-        look(entry)
+        look(&held.key, entry)
     }
 
     pub(super) fn key_with(&self, hash: KeyHash) -> Option<K> {
-        self.shared.map.pin().get_key_value(&hash).map(|(seated, _)| seated.key.clone())
+        self.shared.map.pin().get_key_value(&hash).map(|(held, _)| held.key.clone())
     }
 
     #[inline]
@@ -130,63 +130,62 @@ where
 
     /// Whether a new value of this weight would have to win a place. Evictions alone do not show
     /// that, since a value that is heavier than the whole capacity causes one too.
-    #[cfg(feature = "redis")]
     pub(super) fn is_full_for(&self, weight: u32) -> bool {
         let needed = self.weight().saturating_add(weight.into());
         self.is_evicting() && self.values.policy().max_capacity().is_some_and(|most| needed > most)
     }
 
     #[inline(never)]
-    fn report_read(&self, seat: Seat, entry: &Entry<V>, now: Time) {
+    fn report_read(&self, handle: Handle, entry: &Entry<V>, now: Time) {
         let tick = (now.0 >> TICK_BITS) as u16;
         if entry.reported.load(Ordering::Relaxed) != tick && entry.content.is_some() {
             entry.reported.store(tick, Ordering::Relaxed);
-            self.values.get(&seat);
+            self.values.get(&handle);
         }
     }
 
     /// `weight` is given if the cache weighs its entries.
     pub(super) fn insert(&self, key: &Key<K>, entry: Entry<V>, weight: Option<u32>) {
         let map = self.shared.map.pin();
-        let seats = self.seats(&entry);
-        let (seat, seat_fits) = match map.get_key_value(&key.borrowed()) {
-            Some((seated, old)) if std::ptr::eq(self.seats(old), seats) => {
-                (seated.seat, weight.is_none())
+        let policy = self.policy(&entry);
+        let (handle, handle_fits) = match map.get_key_value(&key.borrowed()) {
+            Some((held, old)) if std::ptr::eq(self.policy(old), policy) => {
+                (held.handle, weight.is_none())
             }
-            held => {
-                if let Some((seated, old)) = held {
-                    self.unseat(seated.seat, old);
+            other => {
+                if let Some((held, old)) = other {
+                    self.remove(held.handle, old);
                 }
-                (Seat { hash: key.hash, number: entry.born }, false)
+                (Handle { hash: key.hash, number: entry.born }, false)
             }
         };
-        // The index comes first, since moka may reject the seat and notify at once.
-        let replaced = map.insert(Seated { seat, key: K::clone(&key.value) }, entry).is_some();
+        // The index comes first, since moka may reject the handle and notify at once.
+        let replaced = map.insert(IndexKey { handle, key: K::clone(&key.value) }, entry).is_some();
         if !replaced && self.is_evicting() {
             // Admission goes by how often a key was asked for, misses included.
-            seats.get(&seat);
+            policy.get(&handle);
         }
-        // Without `replaced`, moka evicted the seat since we looked, and must be given it again.
-        if !(replaced && seat_fits) {
-            seats.insert(seat, weight.unwrap_or(1));
+        // Without `replaced`, moka evicted the handle since we looked, and must be given it again.
+        if !(replaced && handle_fits) {
+            policy.insert(handle, weight.unwrap_or(1));
         }
         if replaced {
             self.flush();
         }
     }
 
-    pub(super) fn remove_if(&self, key: KeyRef<'_, K>, doomed: impl FnOnce(&Entry<V>) -> bool) {
+    pub(super) fn remove_if(&self, key: KeyRef<'_, K>, is_dead: impl FnOnce(&Entry<V>) -> bool) {
         let map = self.shared.map.pin();
-        if let Some((seated, entry)) = map.get_key_value(&key)
-            && doomed(entry)
+        if let Some((held, entry)) = map.get_key_value(&key)
+            && is_dead(entry)
         {
-            self.unseat(seated.seat, entry);
+            self.remove(held.handle, entry);
         }
     }
 
-    fn unseat(&self, seat: Seat, entry: &Entry<V>) {
-        self.shared.map.pin().remove(&seat);
-        self.seats(entry).invalidate(&seat);
+    fn remove(&self, handle: Handle, entry: &Entry<V>) {
+        self.shared.map.pin().remove(&handle);
+        self.policy(entry).invalidate(&handle);
         self.flush();
     }
 
@@ -200,15 +199,15 @@ where
         }
     }
 
-    fn seats(&self, entry: &Entry<V>) -> &Seats {
+    fn policy(&self, entry: &Entry<V>) -> &Policy {
         if entry.content.is_some() { &self.values } else { &self.absences }
     }
 
     /// Visits every entry, and lets other tasks run now and then.
     pub(super) async fn scan(&self, mut visit: impl FnMut(KeyRef<'_, K>, &Entry<V>)) {
         let map = self.shared.map.pin_owned();
-        for (position, (seated, entry)) in map.iter().enumerate() {
-            visit(KeyRef { hash: seated.seat.hash, value: &seated.key }, entry);
+        for (position, (held, entry)) in map.iter().enumerate() {
+            visit(KeyRef { hash: held.handle.hash, value: &held.key }, entry);
             if position % 128 == 127 {
                 tokio::task::yield_now().await;
             }
@@ -255,42 +254,42 @@ impl Hasher for Prehashed {
     }
 }
 
-impl Hash for Seat {
+impl Hash for Handle {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.hash.hash(state);
     }
 }
 
-impl<K> Equivalent<Seated<K>> for Seat {
-    fn equivalent(&self, seated: &Seated<K>) -> bool {
-        *self == seated.seat
+impl<K> Equivalent<IndexKey<K>> for Handle {
+    fn equivalent(&self, held: &IndexKey<K>) -> bool {
+        *self == held.handle
     }
 }
 
-impl<K> Equivalent<Seated<K>> for KeyHash {
-    fn equivalent(&self, seated: &Seated<K>) -> bool {
-        *self == seated.seat.hash
+impl<K> Equivalent<IndexKey<K>> for KeyHash {
+    fn equivalent(&self, held: &IndexKey<K>) -> bool {
+        *self == held.handle.hash
     }
 }
 
-impl<K> Hash for Seated<K> {
+impl<K> Hash for IndexKey<K> {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.seat.hash(state);
+        self.handle.hash(state);
     }
 }
 
-impl<K: Eq> PartialEq for Seated<K> {
+impl<K: Eq> PartialEq for IndexKey<K> {
     fn eq(&self, other: &Self) -> bool {
         self.key == other.key
     }
 }
 
-impl<K: Eq> Eq for Seated<K> {}
+impl<K: Eq> Eq for IndexKey<K> {}
 
-impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<Seated<K>> for KeyRef<'_, Q> {
+impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<IndexKey<K>> for KeyRef<'_, Q> {
     #[inline]
-    fn equivalent(&self, seated: &Seated<K>) -> bool {
-        self.value == seated.key.borrow()
+    fn equivalent(&self, held: &IndexKey<K>) -> bool {
+        self.value == held.key.borrow()
     }
 }

@@ -11,21 +11,11 @@ use foldhash::HashMap;
 use foldhash::quality::RandomState;
 use parking_lot::RwLock;
 
+use crate::entry::Seq;
+use crate::freshness::Validity;
+
 /// Tags remembered in each of the ledger's two halves.
 const TAGS_PER_HALF: usize = 50_000;
-
-/// A place in the order of one cache's tickets and invalidations.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Seq(pub(super) u64);
-
-/// What later events have made of a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Validity {
-    Valid,
-    /// The link had a gap, so an invalidation may have been missed.
-    Unverified,
-    Invalidated,
-}
 
 #[derive(Default)]
 pub(super) struct Ledger {
@@ -70,7 +60,6 @@ impl Ledger {
         self.events.read().cleared
     }
 
-    #[cfg(feature = "redis")]
     pub(super) fn gap(&self) {
         self.record(|events, now| events.gap = now);
     }

@@ -1,7 +1,7 @@
 //! Fencing by key: a value enters L1 only if its key was not invalidated since its ticket.
 //!
 //! A write revokes the key's outstanding tickets, and leaves nothing behind if there are none.
-//! Every change to a key's entry happens at its [`Desk`], so a check and a store are one step.
+//! Every change to a key's entry happens under its [`KeyLock`], so a check and a store are one step.
 //! Keys are told apart by their 64-bit hash: a collision only makes a fill go round again.
 
 use std::collections::hash_map::Entry;
@@ -10,8 +10,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::ledger::Seq;
-use crate::entry::KeyHash;
+use crate::entry::{KeyHash, Seq};
 
 const STRIPES: usize = 64;
 
@@ -34,7 +33,7 @@ pub(crate) struct Ticket {
 }
 
 /// The lock on one key's tickets and entry.
-pub(super) struct Desk<'a> {
+pub(super) struct KeyLock<'a> {
     holders: MutexGuard<'a, HashMap<KeyHash, Holders>>,
     hash: KeyHash,
 }
@@ -55,8 +54,8 @@ impl Tickets {
         Ticket { stripe, hash, revocations, issued }
     }
 
-    pub(super) fn desk(&self, hash: KeyHash) -> Desk<'_> {
-        Desk { holders: self.stripe(hash).lock(), hash }
+    pub(super) fn lock(&self, hash: KeyHash) -> KeyLock<'_> {
+        KeyLock { holders: self.stripe(hash).lock(), hash }
     }
 
     fn stripe(&self, hash: KeyHash) -> &Arc<Stripe> {
@@ -64,8 +63,8 @@ impl Tickets {
     }
 }
 
-impl Desk<'_> {
-    pub(super) fn honours(&self, ticket: &Ticket) -> bool {
+impl KeyLock<'_> {
+    pub(super) fn is_valid(&self, ticket: &Ticket) -> bool {
         self.holders
             .get(&self.hash)
             .is_some_and(|holders| holders.revocations == ticket.revocations)

@@ -3,7 +3,8 @@
 //! A surge must be large in itself, a real share of the work, and well above this cache's own
 //! recent past. So a cache that always sees many absent keys does not warn for ever.
 
-use super::{Event, Stats};
+use super::events::Event;
+use super::stats::Stats;
 
 const MIN_KEYS: u64 = 100;
 const RISE: f64 = 3.0;

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 
-use super::{BreakerState, LinkState};
+use super::stats::{BreakerState, LinkState};
 use crate::clock::Time;
 use crate::error::Error;
 
@@ -79,6 +79,11 @@ pub enum Event<K> {
         /// Why it failed.
         error: Error,
     },
+    /// A loaded value was not put in Redis, so each instance loads it for itself.
+    NotShared {
+        /// Why: it is too large, or would not come back as it was written.
+        error: Error,
+    },
     /// The link to Redis changed state.
     LinkChanged {
         /// The new state.
@@ -133,14 +138,14 @@ impl<K: Clone> Events<K> {
     }
 }
 
-pub(super) struct Outbox<K> {
+pub(super) struct EventSender<K> {
     cache: Arc<str>,
     /// Made for the first subscriber, since it takes as much memory as forty entries.
     sender: OnceLock<broadcast::Sender<Event<K>>>,
     quiet_until: Mutex<HashMap<Discriminant<Event<K>>, Time>>,
 }
 
-impl<K: Clone> Outbox<K> {
+impl<K: Clone> EventSender<K> {
     pub(super) fn new(cache: Arc<str>) -> Self {
         Self { cache, sender: OnceLock::new(), quiet_until: Mutex::default() }
     }
@@ -191,6 +196,9 @@ impl<K: Clone> Outbox<K> {
             }
             Event::RefreshFailed { error, .. } => {
                 tracing::warn!(cache, kind = ?error.kind(), "a background reload failed")
+            }
+            Event::NotShared { error } => {
+                tracing::warn!(cache, cause = %error, "a loaded value is not shared through Redis")
             }
             Event::FilterRebuildFailed { error } => {
                 tracing::warn!(cache, kind = ?error.kind(), "the Bloom filter was not rebuilt")

@@ -52,7 +52,7 @@ pub struct HotKey<K> {
     pub expires_in: Option<Duration>,
 }
 
-pub(crate) struct Heat<K> {
+pub(crate) struct HotKeyTracker<K> {
     /// A read is sampled if its spread number is at most this.
     threshold: AtomicU64,
     table: CachePadded<Mutex<Table<K>>>,
@@ -86,7 +86,7 @@ impl<K> Tally<K> {
     }
 }
 
-impl<K> Heat<K> {
+impl<K> HotKeyTracker<K> {
     pub(super) fn new(now: Time) -> Self {
         // With twice the room, the map reuses its memory and never grows.
         let keys = HashMap::with_capacity(2 * CAPACITY);
@@ -126,6 +126,7 @@ impl<K> Heat<K> {
         self.threshold.store(u64::MAX >> table.shift, Ordering::Relaxed);
     }
 
+    /// Keeps the key itself, so that it stays in the list while it is out of L1.
     pub(crate) fn name(&self, key: &Key<K>) {
         if let Some(tally) = self.table.lock().keys.get_mut(&key.hash) {
             tally.name.get_or_insert_with(|| key.value.clone());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use metrics::{counter, describe_counter, describe_gauge, gauge, histogram};
 
-use super::{BreakerState, LinkState, Stats};
+use super::stats::{BreakerState, LinkState, Stats};
 
 /// A gauge's name, its description, and how to read it.
 type Gauge = (&'static str, &'static str, fn(&Stats) -> u64);

@@ -4,7 +4,7 @@ use std::ops::Sub;
 
 use serde::Serialize;
 
-use super::Latencies;
+use super::latencies::Latencies;
 
 /// Lists each counter once, for the `Counter` enum and the fields of `Stats`.
 macro_rules! counters {

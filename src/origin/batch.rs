@@ -15,15 +15,16 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::limit::Permit;
-use super::{Demand, Origin};
+use super::call::Origin;
+use super::permits::Permit;
+use super::waiters::Waiters;
 use crate::error::{BoxError, Error};
 
 type BatchFn<K, V> =
     dyn Fn(Vec<K>) -> BoxFuture<'static, Result<HashMap<K, V>, BoxError>> + Send + Sync;
 type Values<V> = Result<Vec<Option<V>>, Error>;
 
-pub(crate) struct Batcher<K, V> {
+pub(crate) struct BatchLoader<K, V> {
     loader: Box<BatchFn<K, V>>,
     waiting: Mutex<BTreeMap<u64, Request<K, V>>>,
     arrivals: AtomicU64,
@@ -31,13 +32,13 @@ pub(crate) struct Batcher<K, V> {
 
 struct Request<K, V> {
     keys: Vec<K>,
-    demands: Vec<Arc<Demand>>,
+    flights: Vec<Arc<Waiters>>,
     deadline: Instant,
     reply: oneshot::Sender<Values<V>>,
 }
 
 /// Withdraws a request that is given up.
-struct Waiting<'a, K, V>(&'a Batcher<K, V>, u64);
+struct Waiting<'a, K, V>(&'a BatchLoader<K, V>, u64);
 
 impl<K, V> Waiting<'_, K, V> {
     fn withdraw(&self) -> Option<Request<K, V>> {
@@ -51,7 +52,7 @@ impl<K, V> Drop for Waiting<'_, K, V> {
     }
 }
 
-impl<K, V> Batcher<K, V>
+impl<K, V> BatchLoader<K, V>
 where
     K: Hash + Eq + Clone + Send + Sync + 'static,
     V: Send + Sync + 'static,
@@ -66,27 +67,27 @@ where
     }
 
     /// One result for each key, in order.
-    pub(crate) async fn load(
+    pub(super) async fn load(
         self: &Arc<Self>,
         origin: &Arc<Origin<K>>,
         keys: Vec<K>,
-        demands: Vec<Arc<Demand>>,
+        flights: Vec<Arc<Waiters>>,
         deadline: Instant,
     ) -> Values<V> {
         let (reply, mut values) = oneshot::channel();
         let waiting = Waiting(self, self.arrivals.fetch_add(1, Ordering::Relaxed));
         self.waiting
             .lock()
-            .insert(waiting.1, Request { keys, demands: demands.clone(), deadline, reply });
+            .insert(waiting.1, Request { keys, flights: flights.clone(), deadline, reply });
         // Fills that are ready to run, such as those woken by the same Redis reply, get in first.
         tokio::task::yield_now().await;
         let values = tokio::select! {
             biased;
             values = &mut values => values,
-            permit = origin.admit(&demands, deadline) => {
+            permit = origin.admit(&flights, deadline) => {
                 if let Some(request) = waiting.withdraw() {
                     let permit = permit?;
-                    let requests = self.gather(request, origin.max_batch_size);
+                    let requests = self.gather(request, origin.max_batch_size());
                     // In a task of its own, since it serves fills with other deadlines.
                     tokio::spawn(self.clone().call(origin.clone(), permit, requests).in_current_span());
                 } else {
@@ -125,12 +126,12 @@ where
         permit: Permit,
         requests: Vec<Request<K, V>>,
     ) {
-        let demands: Vec<_> = requests.iter().flat_map(|request| request.demands.clone()).collect();
+        let flights: Vec<_> = requests.iter().flat_map(|request| request.flights.clone()).collect();
         let deadline =
             requests.iter().map(|request| request.deadline).fold(Instant::now(), Instant::max);
         let keys = || requests.iter().flat_map(|request| request.keys.clone()).collect();
         let load = || async { (self.loader)(keys()).await };
-        let mut found = origin.call(Some(permit), &demands, deadline, load).await;
+        let mut found = origin.call(Some(permit), &flights, deadline, load).await;
         for Request { keys, reply, .. } in requests {
             let values =
                 found.as_mut().map(|found| keys.iter().map(|key| found.remove(key)).collect());

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::ErrorFilter;
+use super::error_filter::ErrorFilter;
 use crate::clock::Time;
 use crate::error::Error;
 use crate::observe::BreakerState;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use backon::ExponentialBuilder;
 
-use super::ErrorFilter;
+use super::error_filter::ErrorFilter;
 use crate::error::{Error, ErrorKind};
 
 /// How a failed load is tried again, within the load timeout.

@@ -1,93 +1,98 @@
 //! Storing a loaded value, if its entry still carries the lease's token.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::keys::Address;
 use super::lease::Lease;
 use super::link::{Command, Fault, Reply};
+use super::metadata::Metadata;
+use super::namespace::Namespace;
 use super::notice::Topic;
+use super::replay::{Mark, ReplayLog, Target};
 use super::scripts;
-use super::space::Space;
+use super::store::Store;
 use super::values::Packed;
+use crate::entry::Want;
+use crate::protocol::Committed;
 
 /// A finished load, on its way to Redis.
-pub(crate) struct Commit {
-    pub(crate) lease: Lease,
+pub(super) struct Commit<'a> {
+    pub(super) address: &'a Address,
+    pub(super) lease: Lease,
     /// `None` removes the old value and stores nothing.
-    pub(crate) value: Option<Packed>,
-    pub(crate) reach: Reach,
+    pub(super) value: Option<Packed>,
+    /// Every instance hears of a reload. Other fills wake only those that wait for the lease.
+    pub(super) want: Want,
 }
 
-/// Who hears of a commit.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reach {
-    /// Ordinary fills never evict a peer's copy.
-    Waiters,
-    Everyone,
+pub(super) struct Committer {
+    pub(super) namespace: Arc<Namespace>,
+    pub(super) metadata: Arc<Metadata>,
+    pub(super) log: Arc<Mutex<ReplayLog>>,
+    pub(super) store: Arc<Store>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fate {
-    Stored,
-    /// An invalidation overtook the load, or the lease lapsed.
-    Refused,
-    /// Redis failed.
-    Unknown,
+impl Commit<'_> {
+    fn tags(&self) -> impl Iterator<Item = &str> {
+        self.value.iter().flat_map(|value| &value.tags).map(String::as_str)
+    }
 }
 
-impl Space {
-    /// Commits in one exchange. The register is read in the same exchange, which shows a `clear`
+impl Committer {
+    /// Commits in one exchange. The metadata is read in the same exchange, which shows a `clear`
     /// or a tag's invalidation even if its notice has not arrived.
-    pub(crate) async fn commit(&self, commits: Vec<Commit>) -> Vec<Fate> {
+    pub(super) async fn commit(&self, commits: &[Commit<'_>]) -> Vec<Committed> {
         commits.iter().for_each(|commit| commit.lease.note_committing());
-        let tags: Vec<&str> = commits.iter().flat_map(Commit::tags).collect();
-        let mut commands: Vec<_> =
-            commits.iter().map(|commit| self.commit_command(commit)).collect();
-        commands.push(self.ask_for_records(&tags));
-        let mut replies = self.run(&commands).await;
-        let records = replies
-            .pop()
-            .and_then(|reply| self.records_from(&tags, reply.map(|reply| reply.value)).ok());
-        if let Some(records) = &records {
-            self.compare(records);
-        }
-        let fate = |(commit, reply): (&Commit, Result<Reply, Fault>)| {
-            let overtaken = records
-                .as_ref()
-                .is_some_and(|records| !records.allow(commit.lease.view, commit.tags()));
-            let stored = reply.ok().map(|reply| reply.is_yes());
-            if stored.is_some() {
-                commit.lease.forget();
-            }
-            match stored {
-                _ if overtaken => Fate::Refused,
-                Some(true) => Fate::Stored,
-                Some(false) => Fate::Refused,
-                None => Fate::Unknown,
-            }
+        let (read, query) = self.metadata.query(commits.iter().flat_map(Commit::tags).collect());
+        let commands: Vec<_> = commits.iter().map(|it| self.command(it)).chain([read]).collect();
+        let mut replies = self.namespace.run(&commands).await;
+        let records = replies.pop().map(|it| self.metadata.records(query.ignoring_queued(), it));
+        let records = records.and_then(Result::ok);
+        let outcome = |(commit, reply): (&Commit<'_>, _)| {
+            let outcome = self.take_reply(commit, reply);
+            let allowed =
+                records.as_ref().is_none_or(|it| it.allow(commit.lease.metadata, commit.tags()));
+            if allowed { outcome } else { Committed::Refused }
         };
-        commits.iter().zip(replies).map(fate).collect()
+        commits.iter().zip(replies).map(outcome).collect()
     }
 
-    fn commit_command(&self, Commit { lease, value, reach }: &Commit) -> Command {
-        let suffix = self.names.suffix(&lease.address);
-        let (topic, when) = match reach {
-            Reach::Waiters => (Topic::Wake(suffix), "waiters"),
-            Reach::Everyone => (Topic::Key(suffix), "always"),
+    fn command(&self, Commit { address, lease, value, want }: &Commit<'_>) -> Command {
+        let suffix = self.namespace.names.suffix(address);
+        let (topic, when) = match want {
+            Want::Reload => (Topic::Key(suffix), "always"),
+            _ => (Topic::Wake(suffix), "waiters"),
         };
-        let command = Command::script(&scripts::COMMIT, &lease.address.0)
+        let command = Command::script(&scripts::COMMIT, &address.0)
             .arg(lease.token.bytes())
-            .arg(&self.names.channel)
-            .arg(self.notice(topic))
+            .arg(&self.namespace.names.channel)
+            .arg(self.namespace.notice(topic))
             .arg(when);
-        match (value, self.link.offset(&lease.address.0)) {
+        match (value, self.namespace.link.offset(&address.0)) {
             (Some(value), Ok(offset)) => {
-                self.storing(command, value, lease.token, lease.view, offset)
+                self.store.add_value(command, value, lease.token, lease.metadata, offset)
             }
             _ => command,
         }
     }
-}
 
-impl Commit {
-    fn tags(&self) -> impl Iterator<Item = &str> {
-        self.value.iter().flat_map(|value| &value.tags).map(String::as_str)
+    fn take_reply(&self, commit: &Commit<'_>, reply: Result<Reply, Fault>) -> Committed {
+        let reply = match reply {
+            Ok(reply) => reply,
+            Err(fault) if fault.is_refusal() => return Committed::Skipped,
+            Err(_) => return Committed::Failed,
+        };
+        commit.lease.forget();
+        if !reply.is_yes() {
+            return Committed::Refused;
+        }
+        if commit.want == Want::Reload {
+            // The default mark settles no queued write: the load may be older than any of them.
+            let target = Target::Key(commit.address.clone());
+            self.log.lock().confirm(target, Mark::default(), reply.lineage);
+        }
+        Committed::Stored
     }
 }

@@ -36,9 +36,9 @@ pub(super) struct Generation(pub(super) u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct TagCounter(pub(super) u64);
 
-/// The register as known before a load began.
+/// The state of a cache's metadata. An entry carries the one from before its load began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct View {
+pub(crate) struct MetadataVersion {
     pub(super) generation: Generation,
     pub(super) counter: TagCounter,
 }

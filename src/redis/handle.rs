@@ -10,6 +10,7 @@ use super::link::credentials::{CredentialSource, Credentials};
 use super::link::dial::Dialer;
 use super::link::url::{Transport, Urls};
 use super::link::{Link, Settings, Topology};
+use super::registry::Registry;
 use crate::error::{BoxError, Error};
 
 /// A link to Redis 7.0 or later, or any Valkey. Open one for the process, and clone it into each
@@ -26,7 +27,7 @@ use crate::error::{BoxError, Error};
 /// # Ok::<(), herdless::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Redis(Arc<Link>);
+pub struct Redis(Arc<Link>, Arc<Registry>);
 
 impl Redis {
     /// A standalone server: `redis://user:password@host:6379/0`, `rediss://…` with the `tls`
@@ -99,8 +100,12 @@ impl Redis {
         }
     }
 
-    pub(super) fn into_link(self) -> Arc<Link> {
-        self.0
+    pub(super) fn link(&self) -> Arc<Link> {
+        self.0.clone()
+    }
+
+    pub(super) fn registry(&self) -> &Arc<Registry> {
+        &self.1
     }
 }
 
@@ -348,7 +353,7 @@ impl RedisBuilder {
             "holds a brace, which would put every key on one shard",
         )?;
         let settings = Settings { topology, dialer, database, key_prefix, command_timeout };
-        Ok(Redis(Arc::new(Link::new(settings))))
+        Ok(Redis(Arc::new(Link::new(settings)), Arc::default()))
     }
 }
 

@@ -26,7 +26,7 @@ impl std::fmt::Display for Address {
 /// The names that belong to one cache.
 pub(super) struct Names {
     entry_prefix: String,
-    pub(super) register: Bytes,
+    pub(super) metadata: Bytes,
     pub(super) channel: Bytes,
 }
 
@@ -35,7 +35,7 @@ impl Names {
         let stem = format!("{prefix}:{}", utf8_percent_encode(cache, IN_NAME));
         Self {
             entry_prefix: format!("{stem}:"),
-            register: format!("{stem}#register").into(),
+            metadata: format!("{stem}#register").into(),
             // A message reaches subscribers whatever database they have selected.
             channel: format!("{stem}#{database}").into(),
         }
@@ -46,6 +46,11 @@ impl Names {
         address.push_str(&self.entry_prefix);
         address.extend(utf8_percent_encode(text, IN_KEY));
         Address(address.into())
+    }
+
+    /// The address that a notice names.
+    pub(super) fn address_with(&self, suffix: &[u8]) -> Address {
+        Address([self.entry_prefix.as_bytes(), suffix].concat().into())
     }
 
     /// The part of an address that notices carry.
@@ -156,8 +161,8 @@ mod tests {
             let (one, other) = (Names::new("p", &one, 0), Names::new("p", &other, 0));
             let address = one.address(&key).0;
             prop_assert!(!address.starts_with(other.entry_prefix.as_bytes()));
-            prop_assert!(address != one.register && address != other.register);
-            prop_assert!(one.register != other.register && one.channel != other.channel);
+            prop_assert!(address != one.metadata && address != other.metadata);
+            prop_assert!(one.metadata != other.metadata && one.channel != other.channel);
         }
     }
 

@@ -10,13 +10,12 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::envelope::Token;
+use super::envelope::{MetadataVersion, Token};
 use super::keys::Address;
 use super::link::Command;
+use super::namespace::Namespace;
 use super::notice::Topic;
-use super::register::View;
 use super::scripts;
-use super::space::Space;
 use crate::clock::Time;
 use crate::observe::Counter;
 
@@ -24,154 +23,145 @@ use crate::observe::Counter;
 pub(super) const MAX_LEASE: Duration = Duration::from_secs(60);
 
 pub(super) struct Leases {
+    namespace: Arc<Namespace>,
     pub(super) length: Duration,
-    held: Mutex<HashMap<Token, Tenure>>,
-    /// Given up at that time, and kept until the release has been tried. Its task may never run:
-    /// the cache may be shut down first, or the runtime stop.
-    unwanted: Mutex<HashMap<Token, (Address, Time)>>,
+    held: Mutex<HashMap<Token, Held>>,
+    /// Leases given up at that time, kept until their release has been tried. The task that sends
+    /// it may never run: the cache may be shut down first, or the runtime stop.
+    to_release: Mutex<HashMap<Token, (Address, Time)>>,
 }
 
-struct Tenure {
+struct Held {
     address: Address,
     renew_at: Time,
     /// The load timeout, which holds even if the loader blocks its thread and cannot be dropped.
     give_up_at: Time,
-    /// Its commit has been sent, which ends it too.
+    /// Its commit has been sent, so finding it gone does not mean that it was lost.
     committing: bool,
 }
 
 /// The right to commit one key. It is renewed while it exists, and released when dropped.
-pub(crate) struct Lease {
-    space: Arc<Space>,
+pub(super) struct Lease {
+    leases: Arc<Leases>,
     pub(super) token: Token,
-    pub(crate) address: Address,
-    pub(super) view: View,
-}
-
-impl Leases {
-    pub(super) fn new(length: Duration) -> Self {
-        Self { length, held: Mutex::default(), unwanted: Mutex::default() }
-    }
-
-    fn unwanted_before(&self, time: Time) -> Vec<(Token, Address)> {
-        let unwanted = self.unwanted.lock();
-        let due = unwanted.iter().filter(|(_, (_, since))| *since < time);
-        due.map(|(token, (address, _))| (*token, address.clone())).collect()
-    }
+    pub(super) metadata: MetadataVersion,
 }
 
 impl Lease {
     pub(super) fn note_committing(&self) {
-        self.space.leases.held.lock().entry(self.token).and_modify(|held| held.committing = true);
+        self.leases.held.lock().entry(self.token).and_modify(|held| held.committing = true);
     }
 
-    /// Once the lease is known to be gone, there is nothing to release. True if it was still held.
-    pub(super) fn forget(&self) -> bool {
-        self.space.leases.held.lock().remove(&self.token).is_some()
+    /// Once the lease is known to be gone, there is nothing to release.
+    pub(super) fn forget(&self) {
+        self.leases.held.lock().remove(&self.token);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.forget() {
-            self.space.release_later(vec![(self.token, self.address.clone())]);
+        let held = self.leases.held.lock().remove(&self.token);
+        if let Some(held) = held {
+            self.leases.release_later(vec![(self.token, held.address)]);
         }
     }
 }
 
-impl Space {
+impl Leases {
+    pub(super) fn new(namespace: Arc<Namespace>, length: Duration) -> Self {
+        Self { namespace, length, held: Mutex::default(), to_release: Mutex::default() }
+    }
+
+    /// Starts renewing a lease that Redis has granted.
     pub(super) fn hold(
         self: &Arc<Self>,
         token: Token,
-        address: &Address,
-        view: View,
+        address: Address,
+        metadata: MetadataVersion,
         give_up_at: Time,
     ) -> Lease {
-        let renew_at = Time::now() + self.leases.length / 4;
-        self.leases.held.lock().insert(
-            token,
-            Tenure { address: address.clone(), renew_at, give_up_at, committing: false },
-        );
-        self.counters.add(Counter::LeasesWon, 1);
-        Lease { space: self.clone(), token, address: address.clone(), view }
+        let renew_at = Time::now() + self.length / 4;
+        self.held.lock().insert(token, Held { address, renew_at, give_up_at, committing: false });
+        self.namespace.counters.add(Counter::LeasesWon, 1);
+        Lease { leases: self.clone(), token, metadata }
     }
 
-    pub(crate) fn leases_held(&self) -> usize {
-        self.leases.held.lock().len()
+    pub(super) fn len(&self) -> usize {
+        self.held.lock().len()
     }
 
-    pub(super) fn release_later(self: &Arc<Self>, leases: Vec<(Token, Address)>) {
+    pub(super) fn release_later(self: &Arc<Self>, unwanted: Vec<(Token, Address)>) {
         let now = Time::now();
-        let unwanted = leases.iter().map(|(token, address)| (*token, (address.clone(), now)));
-        self.leases.unwanted.lock().extend(unwanted);
+        let stamped = unwanted.iter().map(|(token, address)| (*token, (address.clone(), now)));
+        self.to_release.lock().extend(stamped);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            let space = self.clone();
-            runtime.spawn(async move { space.release(&leases).await });
+            let leases = self.clone();
+            runtime.spawn(async move { leases.release(&unwanted).await });
         }
     }
 
     /// Gives up every lease, for the caller to release.
-    pub(super) fn surrender_leases(&self) -> Vec<(Token, Address)> {
-        let mut leases: Vec<_> =
-            self.leases.held.lock().drain().map(|(token, held)| (token, held.address)).collect();
-        leases.extend(self.leases.unwanted_before(Time::NEVER));
-        leases
+    pub(super) fn take_all(&self) -> Vec<(Token, Address)> {
+        let mut all = self.given_up_before(Time::NEVER);
+        all.extend(self.held.lock().drain().map(|(token, held)| (token, held.address)));
+        all
+    }
+
+    fn given_up_before(&self, time: Time) -> Vec<(Token, Address)> {
+        let to_release = self.to_release.lock();
+        let due = to_release.iter().filter(|(_, (_, since))| *since < time);
+        due.map(|(token, (address, _))| (*token, address.clone())).collect()
     }
 
     /// Returns how many could not be released. Those lapse by themselves.
     pub(super) async fn release(&self, leases: &[(Token, Address)]) -> usize {
+        let names = &self.namespace.names;
         let release = |(token, address): &(Token, Address)| {
-            let wake = self.notice(Topic::Wake(self.names.suffix(address)));
             Command::script(&scripts::RELEASE, &address.0)
                 .arg(token.bytes())
-                .arg(&self.names.channel)
-                .arg(wake)
+                .arg(&names.channel)
+                .arg(self.namespace.notice(Topic::Wake(names.suffix(address))))
         };
-        let commands: Vec<_> = leases.iter().map(release).collect();
-        let replies = self.run(&commands).await;
-        let mut unwanted = self.leases.unwanted.lock();
+        let replies = self.namespace.run(&leases.iter().map(release).collect::<Vec<_>>()).await;
+        let mut to_release = self.to_release.lock();
         for (token, _) in leases {
-            unwanted.remove(token);
+            to_release.remove(token);
         }
         replies.iter().filter(|reply| reply.is_err()).count()
     }
 
     /// The watchdog. It also sends the releases whose own tasks have not.
-    pub(super) async fn watch_leases(&self) {
+    pub(super) async fn keep_renewing(&self) {
         loop {
             let last_round = Time::now();
-            tokio::time::sleep(self.leases.length / 12).await;
-            let orphans = self.leases.unwanted_before(last_round);
-            tokio::join!(self.renew(), self.release(&orphans));
+            tokio::time::sleep(self.length / 12).await;
+            let overdue = self.given_up_before(last_round);
+            tokio::join!(self.renew(), self.release(&overdue));
         }
     }
 
     /// Renews each lease before a third of it has passed, all in one exchange.
     async fn renew(&self) {
-        let (now, length) = (Time::now(), self.leases.length);
+        let (now, length) = (Time::now(), self.length);
         let (mut tokens, mut commands) = (Vec::new(), Vec::new());
-        for (token, held) in self.leases.held.lock().iter_mut() {
+        for (token, held) in self.held.lock().iter_mut() {
             if (held.renew_at..held.give_up_at).contains(&now)
-                && let Ok(offset) = self.link.offset(&held.address.0)
+                && let Ok(offset) = self.namespace.link.offset(&held.address.0)
             {
                 held.renew_at = now + length / 4;
                 let deadline = offset.to_redis(now + length).0.to_be_bytes().to_vec();
+                let renew = Command::script(&scripts::RENEW, &held.address.0);
                 tokens.push(*token);
-                commands.push(
-                    Command::script(&scripts::RENEW, &held.address.0)
-                        .arg(token.bytes())
-                        .arg(deadline)
-                        .arg(length),
-                );
+                commands.push(renew.arg(token.bytes()).arg(deadline).arg(length));
             }
         }
-        for (token, reply) in tokens.into_iter().zip(self.run(&commands).await) {
+        for (token, reply) in tokens.into_iter().zip(self.namespace.run(&commands).await) {
             if reply.is_ok_and(|reply| !reply.is_yes())
-                && let Entry::Occupied(held) = self.leases.held.lock().entry(token)
+                && let Entry::Occupied(held) = self.held.lock().entry(token)
                 && !held.get().committing
             {
                 held.remove();
-                self.counters.add(Counter::LeasesLost, 1);
+                self.namespace.counters.add(Counter::LeasesLost, 1);
             }
         }
     }

@@ -1,83 +1,38 @@
-//! The shared tier: typed entries in Redis, one string key each, with the lease inside it.
+//! The shared tier: entries in Redis, one string key each, with the lease inside it.
 //!
-//! [`L2`] knows a cache's key and value types. Its [`Space`] does all that needs no types.
+//! Each file owns one piece of a cache's state. [`Remote`] puts the pieces together, and is the
+//! only way in for the rest of the crate.
 
-mod backlog;
+mod addresses;
 mod claim;
 mod commit;
+mod entry;
 mod envelope;
-mod habits;
 mod handle;
 mod keys;
 mod lease;
 mod link;
+mod listener;
+mod maintenance;
+mod metadata;
+mod namespace;
 mod notice;
 mod options;
-mod register;
+mod registry;
+mod remote;
+mod replay;
 mod scripts;
-mod space;
-mod tend;
+mod status;
+mod store;
+mod traffic;
 mod values;
 mod waiting;
 mod write;
 
-use std::sync::Arc;
-
-pub(crate) use self::backlog::Target;
-pub(crate) use self::claim::{Ask, Finding, Intent, Verdict};
-pub(crate) use self::commit::{Commit, Fate, Reach};
-use self::habits::Habits;
-pub(crate) use self::habits::Opening;
+pub(crate) use self::entry::RedisEntry;
 pub use self::handle::{Redis, RedisBuilder};
-pub(crate) use self::keys::{Address, KeyFormat};
-pub(crate) use self::lease::Lease;
+pub(crate) use self::keys::KeyFormat;
 pub use self::link::Credentials;
 pub(crate) use self::link::ShardId;
-pub(crate) use self::options::L2Options;
-use self::options::MAX_KEY_SIZE;
-pub(crate) use self::space::{Mirror, Signal, Space};
-pub(crate) use self::values::Packed;
-use self::values::ValueFormat;
-pub(crate) use self::waiting::Rival;
-pub(crate) use self::write::Change;
-use crate::entry::Record;
-use crate::error::Error;
-
-pub(crate) struct L2<K, V> {
-    pub(crate) space: Arc<Space>,
-    keys: KeyFormat<K>,
-    values: ValueFormat<V>,
-    max_key_size: usize,
-    pub(crate) habits: Habits,
-}
-
-impl<K, V: 'static> L2<K, V> {
-    pub(crate) fn address(&self, key: &K) -> Result<Address, Error> {
-        Ok(self.space.names.address(&self.keys.text(key, self.max_key_size)?))
-    }
-
-    pub(crate) fn shard(&self, address: &Address) -> ShardId {
-        self.space.link.shard(&address.0)
-    }
-
-    /// The key that a notice names, if it is one of this cache's type.
-    pub(crate) fn key_from(&self, suffix: &[u8]) -> Option<K> {
-        self.keys.parse(suffix)
-    }
-
-    pub(crate) fn key_at(&self, address: &Address) -> Option<K> {
-        self.key_from(self.space.names.suffix(address))
-    }
-
-    /// A notice carries the tag, so one too long for a notice is invalidated with everything else.
-    pub(crate) fn tag_target(&self, tag: &str) -> Target {
-        if tag.len() > MAX_KEY_SIZE { Target::All } else { Target::Tag(tag.to_owned()) }
-    }
-
-    /// `None` for a record that is not to be cached.
-    pub(crate) fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
-        let packed = self.values.pack(record)?;
-        self.habits.note_size(packed.as_ref().map_or(0, Packed::len));
-        Ok(packed)
-    }
-}
+pub(crate) use self::options::RedisOptions;
+pub(crate) use self::remote::Remote;

@@ -1,17 +1,12 @@
-//! Checking the builder's options for Redis, and making the tier from them.
+//! The builder's options for Redis, and their limits.
 
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::envelope::Version;
-use super::habits::Habits;
+use super::handle::Redis;
+use super::keys::KeyFormat;
 use super::lease::MAX_LEASE;
-use super::space::SpaceOptions;
-use super::values::ValueFormat;
-use super::{KeyFormat, L2, Mirror, Redis, Space};
 use crate::codec::Codec;
-use crate::error::{Error, ErrorKind};
-use crate::observe::Counters;
+use crate::error::Error;
 use crate::policy::NOT_ZERO;
 
 /// Half of what Redis takes in one string, which leaves room for tags and framing.
@@ -22,8 +17,7 @@ const MIN_LEASE: Duration = Duration::from_millis(50);
 
 type Connection<K, V> = (Redis, KeyFormat<K>, Box<dyn Codec<V>>);
 
-/// The builder's options for Redis.
-pub(crate) struct L2Options<K, V> {
+pub(crate) struct RedisOptions<K, V> {
     pub(crate) connection: Option<Connection<K, V>>,
     pub(crate) schema_version: Option<u32>,
     pub(crate) compress_above: Option<usize>,
@@ -33,7 +27,7 @@ pub(crate) struct L2Options<K, V> {
     pub(crate) lease: Duration,
 }
 
-impl<K, V> Default for L2Options<K, V> {
+impl<K, V> Default for RedisOptions<K, V> {
     fn default() -> Self {
         Self {
             connection: None,
@@ -47,46 +41,24 @@ impl<K, V> Default for L2Options<K, V> {
     }
 }
 
-/// Makes the tier, once there is a cache for it to report to.
-pub(crate) type Connect<K, V> = Box<dyn FnOnce(Weak<dyn Mirror>) -> L2<K, V>>;
-
-impl<K: 'static, V: 'static> L2Options<K, V> {
-    /// `lifetime` is how long an entry stays in Redis under the cache's own TTL.
-    pub(crate) fn check(
-        self,
-        name: Arc<str>,
-        lifetime: Duration,
-        counters: Arc<Counters>,
-    ) -> Result<Option<Connect<K, V>>, Error> {
-        self.check_limits()?;
-        let Self { schema_version, compress_above, max_key_size, max_queued_writes, lease, .. } =
-            self;
-        let Some((redis, keys, codec)) = self.connection else { return Ok(None) };
-        Error::require(
-            schema_version.is_some() || !codec.needs_schema_version(),
-            "schema_version",
-            "is required by this codec, which can misread a changed type with no error",
-        )?;
-        let seed = getrandom::u64().map_err(|cause| {
-            Error::new(ErrorKind::Runtime, format!("no random numbers: {cause}"))
-        })?;
-        let version = Version { schema: schema_version.unwrap_or(0), codec: codec.id() };
-        let values = ValueFormat { codec, version, compress_above, max_size: self.max_value_size };
-        Ok(Some(Box::new(move |mirror| {
-            let options = SpaceOptions { lease, max_queued_writes, seed };
-            let space = Space::new(redis.into_link(), &name, &options, counters, mirror);
-            space.register.retain_for(lifetime);
-            L2 { space, keys, values, max_key_size, habits: Habits::new() }
-        })))
+impl<K, V: 'static> RedisOptions<K, V> {
+    pub(crate) fn has_link(&self) -> bool {
+        self.connection.is_some()
     }
 
-    fn check_limits(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), Error> {
         let key_fits = (1..=MAX_KEY_SIZE).contains(&self.max_key_size);
         Error::require(key_fits, "max_key_size", "must be from 1 byte to 1 MiB")?;
         let value_fits = (1..=MAX_VALUE_SIZE).contains(&self.max_value_size);
         Error::require(value_fits, "max_value_size", "must be from 1 byte to 256 MiB")?;
         let lease_fits = (MIN_LEASE..=MAX_LEASE).contains(&self.lease);
         Error::require(lease_fits, "lease", "must be from 50 ms to 60 s")?;
-        Error::require(self.max_queued_writes > 0, "max_queued_writes", NOT_ZERO)
+        Error::require(self.max_queued_writes > 0, "max_queued_writes", NOT_ZERO)?;
+        let needs_version = self.connection.as_ref().is_some_and(|it| it.2.needs_schema_version());
+        Error::require(
+            self.schema_version.is_some() || !needs_version,
+            "schema_version",
+            "is required by this codec, which can misread a changed type with no error",
+        )
     }
 }

@@ -17,6 +17,6 @@ script!(WAIT, 2, "header", "wait");
 script!(RELEASE, 3, "header", "release");
 script!(COMMIT, 4, "header", "store", "commit");
 script!(WRITE, 5, "store", "write");
-script!(OPEN, 6, "register", "open");
-script!(TAG, 7, "register", "tag");
+script!(OPEN, 6, "metadata", "open");
+script!(TAG, 7, "metadata", "tag");
 script!(RIGHTS, 8, "rights");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::envelope::{Body, Envelope, Kind, MAX_TAGS, Token, Version, View};
+use super::envelope::{Body, Envelope, Kind, MAX_TAGS, MetadataVersion, Token, Version};
 use super::link::Offset;
 use crate::clock::Clock;
 use crate::codec::Codec;
@@ -104,18 +104,25 @@ impl Packed {
     }
 
     /// The envelope, and how long Redis is to keep it.
-    pub(super) fn stamp(&self, fill: Token, view: View, offset: Offset) -> (Bytes, Duration) {
+    pub(super) fn stamp(
+        &self,
+        fill: Token,
+        metadata: MetadataVersion,
+        offset: Offset,
+    ) -> (Bytes, Duration) {
         let body = Body {
             fill,
             kind: self.kind,
             version: self.version,
-            counter: view.counter,
+            counter: metadata.counter,
             deadlines: self.deadlines.map(|time| offset.to_redis(time)),
             tags: self.tags.iter().map(String::as_str).collect(),
             payload: &self.payload,
         };
         (
-            Envelope { generation: view.generation, lease: None, body: Some(body) }.encode().into(),
+            Envelope { generation: metadata.generation, lease: None, body: Some(body) }
+                .encode()
+                .into(),
             self.deadlines.span(),
         )
     }

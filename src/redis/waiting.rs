@@ -10,12 +10,12 @@ use tokio::time::Instant;
 use super::envelope::Token;
 use super::keys::Address;
 use super::link::{Command, Fault};
+use super::namespace::Namespace;
 use super::scripts;
-use super::space::Space;
 use crate::clock::{Time, deadline_after};
 
-/// A lease that someone else holds.
-pub(crate) struct Rival {
+/// A lease that a peer holds.
+pub(super) struct Holder {
     pub(super) address: Address,
     pub(super) token: Token,
     pub(super) lapses_at: Time,
@@ -23,60 +23,30 @@ pub(crate) struct Rival {
 
 /// The fills that are waiting, by the suffix of each key that they wait for.
 #[derive(Default)]
-pub(super) struct Waiters(Mutex<HashMap<Vec<u8>, Vec<Arc<Notify>>>>);
+pub(super) struct LeaseWaiters(Mutex<HashMap<Vec<u8>, Vec<Arc<Notify>>>>);
 
 struct Registration<'a> {
-    waiters: &'a Waiters,
+    waiters: &'a LeaseWaiters,
     suffixes: Vec<&'a [u8]>,
-    bell: Arc<Notify>,
+    notify: Arc<Notify>,
 }
 
-impl Waiters {
-    pub(super) fn wake(&self, suffix: &[u8]) {
-        let bells = self.0.lock().remove(suffix);
-        bells.iter().flatten().for_each(|bell| bell.notify_one());
-    }
-
-    pub(super) fn wake_all(&self) {
-        let bells = std::mem::take(&mut *self.0.lock());
-        bells.values().flatten().for_each(|bell| bell.notify_one());
-    }
-
-    fn register<'a>(&'a self, suffixes: Vec<&'a [u8]>) -> Registration<'a> {
-        let bell = Arc::new(Notify::new());
-        let mut waiting = self.0.lock();
-        for suffix in &suffixes {
-            waiting.entry(suffix.to_vec()).or_default().push(bell.clone());
-        }
-        Registration { waiters: self, suffixes, bell }
-    }
-}
-
-impl Drop for Registration<'_> {
-    fn drop(&mut self) {
-        let mut waiting = self.waiters.0.lock();
-        for suffix in &self.suffixes {
-            if let Some(bells) = waiting.get_mut(*suffix) {
-                bells.retain(|bell| !Arc::ptr_eq(bell, &self.bell));
-                if bells.is_empty() {
-                    waiting.remove(*suffix);
-                }
-            }
-        }
-    }
-}
-
-impl Space {
+impl LeaseWaiters {
     /// Returns when one of the leases may have ended, or at `until`.
-    pub(crate) async fn wait_for(&self, rivals: &[Rival], until: Instant) -> Result<(), Fault> {
+    pub(super) async fn wait(
+        &self,
+        namespace: &Namespace,
+        holders: &[&Holder],
+        until: Instant,
+    ) -> Result<(), Fault> {
         // Registered before the holder is asked to publish, so that its notice cannot slip past.
-        let registration = self
-            .waiters
-            .register(rivals.iter().map(|rival| self.names.suffix(&rival.address)).collect());
-        let ask = |rival: &Rival| {
-            Command::script(&scripts::WAIT, &rival.address.0).arg(rival.token.bytes())
+        let registration = self.register(
+            holders.iter().map(|holder| namespace.names.suffix(&holder.address)).collect(),
+        );
+        let ask = |holder: &&Holder| {
+            Command::script(&scripts::WAIT, &holder.address.0).arg(holder.token.bytes())
         };
-        for reply in self.run(&rivals.iter().map(ask).collect::<Vec<_>>()).await {
+        for reply in namespace.run(&holders.iter().map(ask).collect::<Vec<_>>()).await {
             match reply {
                 Ok(reply) if !reply.is_yes() => return Ok(()),
                 Ok(_) => {}
@@ -85,12 +55,45 @@ impl Space {
             }
         }
         let first_lapse =
-            rivals.iter().map(|rival| deadline_after(rival.lapses_at.since(Time::now())));
+            holders.iter().map(|holder| deadline_after(holder.lapses_at.since(Time::now())));
         let _ = tokio::time::timeout_at(
             first_lapse.fold(until, Instant::min),
-            registration.bell.notified(),
+            registration.notify.notified(),
         )
         .await;
         Ok(())
+    }
+
+    pub(super) fn wake(&self, suffix: &[u8]) {
+        let notifies = self.0.lock().remove(suffix);
+        notifies.iter().flatten().for_each(|notify| notify.notify_one());
+    }
+
+    pub(super) fn wake_all(&self) {
+        let notifies = std::mem::take(&mut *self.0.lock());
+        notifies.values().flatten().for_each(|notify| notify.notify_one());
+    }
+
+    fn register<'a>(&'a self, suffixes: Vec<&'a [u8]>) -> Registration<'a> {
+        let notify = Arc::new(Notify::new());
+        let mut waiting = self.0.lock();
+        for suffix in &suffixes {
+            waiting.entry(suffix.to_vec()).or_default().push(notify.clone());
+        }
+        Registration { waiters: self, suffixes, notify }
+    }
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        let mut waiting = self.waiters.0.lock();
+        for suffix in &self.suffixes {
+            if let Some(notifies) = waiting.get_mut(*suffix) {
+                notifies.retain(|notify| !Arc::ptr_eq(notify, &self.notify));
+                if notifies.is_empty() {
+                    waiting.remove(*suffix);
+                }
+            }
+        }
     }
 }

@@ -1,83 +1,108 @@
 //! Sending `set`, `invalidate`, `invalidate_tag` and `clear`, and replaying those not confirmed.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::backlog::{Mark, Target};
-use super::envelope::TagCounter;
-use super::habits::MAX_BYTES_PER_EXCHANGE;
+use super::envelope::{MetadataVersion, TagCounter};
 use super::link::{Command, Fault, Reply};
+use super::metadata::Metadata;
+use super::namespace::Namespace;
 use super::notice::Topic;
-use super::register::View;
+use super::replay::{Mark, ReplayLog, Target};
 use super::scripts;
-use super::space::Space;
+use super::store::Store;
+use super::traffic::MAX_BYTES_PER_EXCHANGE;
 use super::values::Packed;
 use crate::clock::Time;
 
-// One exchange must fit well within the command deadline.
+/// One exchange must fit well within the command deadline.
 const MAX_WRITES_PER_EXCHANGE: usize = 500;
 
-pub(crate) struct Change {
-    pub(crate) target: Target,
-    /// For a `set`.
-    pub(crate) value: Option<Packed>,
+/// What a write invalidates, and for a `set` the value that it stores there.
+pub(super) type Encoded = (Target, Option<Packed>);
+
+pub(super) struct WriteSender {
+    pub(super) namespace: Arc<Namespace>,
+    pub(super) metadata: Arc<Metadata>,
+    pub(super) log: Arc<Mutex<ReplayLog>>,
+    pub(super) store: Arc<Store>,
+    /// Asks for a replay now.
+    pub(super) wake_maintenance: Arc<Notify>,
+    /// Counts the calls whose writes are neither confirmed nor queued yet.
+    pub(super) in_progress: TaskTracker,
 }
 
-/// Writes on their way. Any that is not confirmed is queued, even if the caller is cancelled.
+/// One call's writes. Any that is not confirmed is queued, even if the caller is cancelled.
 pub(crate) struct Outgoing<'a> {
-    space: &'a Space,
-    unconfirmed: VecDeque<Change>,
-    _writing: TaskTrackerToken,
+    sender: &'a WriteSender,
+    unconfirmed: VecDeque<Encoded>,
+    _in_progress: TaskTrackerToken,
 }
 
-impl Space {
-    pub(crate) fn outgoing(&self, changes: Vec<Change>) -> Outgoing<'_> {
-        Outgoing { space: self, unconfirmed: changes.into(), _writing: self.writing.token() }
+impl WriteSender {
+    pub(super) fn outgoing(&self) -> Outgoing<'_> {
+        let _in_progress = self.in_progress.token();
+        Outgoing { sender: self, unconfirmed: VecDeque::new(), _in_progress }
     }
 
     /// Sends what is queued. What fails stays queued.
     pub(super) async fn replay(&self) -> Result<(), Fault> {
-        let mut targets = self.backlog.lock().targets();
-        // A replay may stop early, and writes that one shard refuses must not starve the others.
+        let mut targets = self.log.lock().targets();
+        // Writes that one shard refuses must not starve the others, and instances that have queued
+        // the same writes each send some.
         fastrand::shuffle(&mut targets);
-        let mut changes =
-            targets.into_iter().map(|target| Change { target, value: None }).collect();
-        self.deliver(&mut changes, None).await
+        let mut outcome = Ok(());
+        for chunk in targets.chunks(MAX_WRITES_PER_EXCHANGE) {
+            let mut writes: VecDeque<_> = {
+                let log = self.log.lock();
+                chunk.iter().filter(|it| log.is_queued(it)).map(|it| (it.clone(), None)).collect()
+            };
+            let count = writes.len();
+            let sent = self.send(&mut writes, None).await;
+            if sent.as_ref().is_err_and(|fault| fault.is_unanswered() || writes.len() == count) {
+                return sent;
+            }
+            outcome = outcome.and(sent);
+        }
+        outcome
     }
 
-    /// Leaves the changes that were not confirmed. With no view, a `set` only deletes.
-    async fn deliver(
+    /// Leaves the writes that were not confirmed. With no metadata version, a `set` only deletes.
+    async fn send(
         &self,
-        changes: &mut VecDeque<Change>,
-        view: Option<View>,
+        writes: &mut VecDeque<Encoded>,
+        metadata: Option<MetadataVersion>,
     ) -> Result<(), Fault> {
-        let (mut unsent, mut outcome) = (changes.len(), Ok(()));
+        let (mut unsent, mut outcome) = (writes.len(), Ok(()));
         while unsent > 0 {
-            let sent = self.backlog.lock().mark();
+            let sent = self.log.lock().mark();
             let mut bytes = 0;
-            let fits = |change: &&Change| {
+            let fits = |(_, value): &&Encoded| {
                 let room = bytes < MAX_BYTES_PER_EXCHANGE;
-                bytes += change.value.as_ref().map_or(0, Packed::len);
+                bytes += value.as_ref().map_or(0, Packed::len);
                 room
             };
-            let batch = changes.iter().take(unsent.min(MAX_WRITES_PER_EXCHANGE)).take_while(fits);
-            let commands: Vec<_> = batch.map(|change| self.write_command(change, view)).collect();
+            let batch = writes.iter().take(unsent.min(MAX_WRITES_PER_EXCHANGE)).take_while(fits);
+            let commands: Vec<_> = batch.map(|write| self.command(write, metadata)).collect();
             unsent -= commands.len();
             // Taken after the commands are made, so that it follows the deadlines inside them.
-            let deadline = self.link.deadline();
-            let replies = self.run(&commands).await;
-            let all_refused =
-                replies.iter().all(|reply| reply.as_ref().is_err_and(Fault::is_refusal));
+            let deadline = self.namespace.link.deadline();
+            let replies = self.namespace.run(&commands).await;
+            let all_refused = replies.iter().all(|it| it.as_ref().is_err_and(Fault::is_refusal));
             let (mut unanswered, mut may_yet_store) = (false, false);
             for reply in replies {
-                let Some(change) = changes.pop_front() else { break };
+                let Some((target, value)) = writes.pop_front() else { break };
                 match reply {
-                    Ok(reply) => self.confirm(change.target, sent, &reply),
+                    Ok(reply) => self.confirm(target, sent, &reply),
                     Err(fault) => {
                         unanswered |= fault.is_unanswered();
-                        may_yet_store |= fault.is_unanswered() && change.value.is_some();
-                        changes.push_back(change);
+                        may_yet_store |= fault.is_unanswered() && value.is_some();
+                        writes.push_back((target, value));
                         outcome = Err(fault);
                     }
                 }
@@ -95,58 +120,61 @@ impl Space {
 
     fn confirm(&self, target: Target, sent: Mark, reply: &Reply) {
         match target {
-            Target::Key(_) => {}
-            Target::Tag(_) => self.register.raise_counter(TagCounter(reply.number())),
-            Target::All => self.register.doubt(),
+            Target::Key(_) | Target::Spelling(_) => {}
+            Target::Tag(_) => self.metadata.raise_counter(TagCounter(reply.number())),
+            Target::All => self.metadata.doubt(),
         }
-        self.backlog.lock().confirm(target, sent, reply.lineage, Time::now());
+        self.log.lock().confirm(target, sent, reply.lineage);
     }
 
-    fn write_command(&self, change: &Change, view: Option<View>) -> Command {
+    fn command(&self, (target, value): &Encoded, metadata: Option<MetadataVersion>) -> Command {
+        let Namespace { names, link, sender, .. } = &*self.namespace;
         let write = |key, topic| {
-            Command::script(&scripts::WRITE, key).arg(&self.names.channel).arg(self.notice(topic))
+            let notice = self.namespace.notice(topic);
+            Command::script(&scripts::WRITE, key).arg(&names.channel).arg(notice)
         };
-        match &change.target {
-            Target::All => write(&self.names.register, Topic::Clear),
-            Target::Tag(tag) => Command::script(&scripts::TAG, &self.names.register)
-                .arg(self.register.retention())
-                .arg(&self.names.channel)
-                .arg(&self.sender)
+        match target {
+            Target::All => write(&names.metadata, Topic::Clear),
+            Target::Tag(tag) => Command::script(&scripts::TAG, &names.metadata)
+                .arg(self.metadata.retention())
+                .arg(&names.channel)
+                .arg(sender)
                 .arg(tag.clone()),
+            Target::Spelling(address) => Command::native("DEL", &address.0),
             Target::Key(address) => {
-                let delete = write(&address.0, Topic::Key(self.names.suffix(address)));
-                let (Some(value), Some(view), Ok(offset)) =
-                    (&change.value, view, self.link.offset(&address.0))
+                let delete = write(&address.0, Topic::Key(names.suffix(address)));
+                let (Some(value), Some(metadata), Ok(offset)) =
+                    (value, metadata, link.offset(&address.0))
                 else {
                     return delete;
                 };
-                let too_late = offset.to_redis(Time::now() + self.link.command_timeout());
-                self.storing(delete.arg(too_late.millis()), value, self.token(), view, offset)
+                let too_late = offset.to_redis(Time::now() + link.command_timeout());
+                let set = delete.arg(too_late.millis());
+                self.store.add_value(set, value, self.namespace.token(), metadata, offset)
             }
         }
     }
 }
 
 impl Outgoing<'_> {
-    /// `prepared` is the result of [`Space::prepare`]. If that has already cost the call its
-    /// command deadline, nothing is sent.
-    pub(crate) async fn send(mut self, prepared: Result<View, Fault>) -> Result<(), Fault> {
-        let view = match prepared {
-            Err(fault) if fault.is_unanswered() => return Err(fault),
-            // Taken again, since the caller's tickets must precede it.
-            _ => self.space.register.view(),
-        };
-        self.space.deliver(&mut self.unconfirmed, view).await
+    pub(super) fn push(&mut self, write: Encoded) {
+        self.unconfirmed.push_back(write);
+    }
+
+    pub(super) async fn send(mut self) -> Result<(), Fault> {
+        // Read here, since the caller's L1 tickets must precede it.
+        let metadata = self.sender.metadata.known_version();
+        self.sender.send(&mut self.unconfirmed, metadata).await
     }
 }
 
 impl Drop for Outgoing<'_> {
     fn drop(&mut self) {
         if !self.unconfirmed.is_empty() {
-            let mut backlog = self.space.backlog.lock();
-            self.unconfirmed.drain(..).for_each(|change| backlog.queue(change.target));
-            drop(backlog);
-            self.space.chores.notify_one();
+            let mut log = self.sender.log.lock();
+            self.unconfirmed.drain(..).for_each(|(target, _)| log.queue(target));
+            drop(log);
+            self.sender.wake_maintenance.notify_one();
         }
     }
 }

@@ -1,140 +1,105 @@
-//! What the bytes under a key mean to an inquiry: a value, a rival, or an entry to take over.
+//! What the bytes under a key mean to a fill: a value, a peer's lease, or an entry to take over.
 
-use super::{Inquiry, OldValue, Step, Verdict};
 use crate::clock::Time;
 use crate::entry::Record;
-use crate::observe::Counter;
-use crate::redis::L2;
-use crate::redis::envelope::{self, Body, Envelope, Unreadable};
+use crate::protocol::Query;
+use crate::redis::envelope::{Body, Envelope, MetadataVersion, Token, Unreadable};
 use crate::redis::lease::MAX_LEASE;
-use crate::redis::register::{Records, View};
-use crate::redis::waiting::Rival;
+use crate::redis::link::Offset;
+use crate::redis::metadata::TagRecords;
+use crate::redis::values::ValueFormat;
 
-impl<K, V: 'static> L2<K, V> {
-    pub(super) async fn judge_all(&self, inquiries: &mut [Inquiry<'_, V>], view: View) {
-        let mut read = Vec::new();
-        for inquiry in inquiries {
-            if let Step::Judge(bytes) = &mut inquiry.step {
-                read.push((std::mem::take(bytes), inquiry));
-            }
-        }
-        let (bytes, mut inquiries): (Vec<_>, Vec<_>) = read.into_iter().unzip();
-        let envelopes: Vec<_> = bytes.iter().map(|bytes| Envelope::parse(bytes)).collect();
-        let readable = || envelopes.iter().flatten();
-        // Generations have no order: only the register can tell whether ours or the entry's is old.
-        let tags: Vec<&str> =
-            readable().filter_map(|envelope| doubtful(envelope, view)).flatten().copied().collect();
-        let records = match readable().any(|envelope| doubtful(envelope, view).is_some()) {
-            true => Some(Box::pin(self.space.read_records(&tags)).await),
-            false => None,
-        };
-        if let Some(Ok(records)) = &records {
-            self.space.compare(records);
-        }
-        for ((inquiry, bytes), envelope) in inquiries.iter_mut().zip(&bytes).zip(&envelopes) {
-            let records = records.as_ref().filter(|_| {
-                envelope.as_ref().is_ok_and(|envelope| doubtful(envelope, view).is_some())
-            });
-            inquiry.step = match records {
-                Some(Err(_)) => Step::Done(Verdict::Failed),
-                Some(Ok(records)) if !records.allow(view, std::iter::empty()) => {
-                    Step::Done(Verdict::Again)
-                }
-                Some(Ok(records)) => self.judge(inquiry, bytes, envelope, view, Some(records)),
-                None => self.judge(inquiry, bytes, envelope, view, None),
-            };
-        }
-    }
-
-    fn judge(
-        &self,
-        inquiry: &mut Inquiry<'_, V>,
-        bytes: &[u8],
-        envelope: &Result<Envelope<'_>, Unreadable>,
-        view: View,
-        records: Option<&Records<'_>>,
-    ) -> Step<V> {
-        let may_lease = inquiry.may_lease;
-        let take = |old_value| match may_lease {
-            true => Step::Take { seen: envelope::identity(bytes).to_vec(), old_value },
-            false => Step::Done(Verdict::Bypass),
-        };
-        let unreadable = |step| {
-            self.space.counters.add(Counter::DecodeFailures, 1);
-            step
-        };
-        let envelope = match envelope {
-            Ok(envelope) => envelope,
-            Err(Unreadable::NewerFormat) => return unreadable(Step::Done(Verdict::Bypass)),
-            Err(Unreadable::Malformed) => return unreadable(take(OldValue::Replace)),
-        };
-        if envelope.generation != view.generation {
-            return take(OldValue::Replace);
-        }
-        let now = Time::now();
-        if let Some(body) = &envelope.body {
-            self.habits.note_size(bytes.len());
-            let stamp = View { counter: body.counter, ..view };
-            // The newer version keeps the entry, so two versions never overwrite each other in a loop.
-            if body.version > self.values.version {
-                return unreadable(Step::Done(Verdict::Bypass));
-            }
-            if records.is_some_and(|records| !records.allow(stamp, body.tags.iter().copied())) {
-                return take(OldValue::Replace);
-            }
-            match self.open(inquiry, body, now) {
-                Ok(Some(record)) => return Step::Done(Verdict::Found(record)),
-                Ok(None) => {}
-                Err(_) => return unreadable(take(OldValue::Replace)),
-            }
-        }
-        match inquiry.rival(envelope, now).filter(|_| may_lease) {
-            Some(rival) => Step::Done(Verdict::Held(rival)),
-            None => take(if envelope.body.is_some() { OldValue::Keep } else { OldValue::Replace }),
-        }
-    }
-
-    /// The record, if it is what the fill wants. One that falls short may be left in `inquiry.stale`.
-    fn open(
-        &self,
-        inquiry: &mut Inquiry<'_, V>,
-        body: &Body<'_>,
-        now: Time,
-    ) -> Result<Option<Record<V>>, Unreadable> {
-        if body.version != self.values.version {
-            return Err(Unreadable::Malformed);
-        }
-        let deadlines = body.deadlines.map(|time| inquiry.offset.to_local(time));
-        // If Redis's clock has stepped back, the value seems to come from the future.
-        let ahead = deadlines.loaded_at.since(now);
-        let deadlines = deadlines.map(|time| time - ahead);
-        let unpack = || self.values.unpack(body, deadlines).ok_or(Unreadable::Malformed);
-        if now < inquiry.ask.want.met_until(&deadlines) {
-            return unpack().map(Some);
-        }
-        if inquiry.ask.takes_stale && now < deadlines.stale_until {
-            inquiry.stale = Some(unpack()?);
-        }
-        Ok(None)
-    }
+/// All that is needed to judge one entry.
+pub(super) struct Judge<'a, V> {
+    pub(super) values: &'a ValueFormat<V>,
+    pub(super) metadata: MetadataVersion,
+    /// Given if [`tags_to_check`] asked for them.
+    pub(super) records: Option<&'a TagRecords<'a>>,
+    pub(super) offset: Offset,
+    pub(super) query: Query,
 }
 
-impl<V> Inquiry<'_, V> {
-    /// The lease in the envelope, unless it has lapsed.
-    fn rival(&self, envelope: &Envelope<'_>, now: Time) -> Option<Rival> {
-        let (token, deadline) = envelope.lease?;
-        let lapses_at = self.offset.to_local(deadline);
-        let holds = now < lapses_at && lapses_at <= now + MAX_LEASE;
-        holds.then(|| Rival { address: self.ask.address.clone(), token, lapses_at })
-    }
+pub(super) enum Judgement<V> {
+    Found(Record<V>),
+    /// The entry is valid, but has no value that will do.
+    Lacking {
+        stale: Option<Record<V>>,
+        lease: Option<(Token, Time)>,
+        old_value: OldValue,
+    },
+    /// It was invalidated by a tag or a `clear`.
+    Invalid,
+    Unreadable,
+    /// A newer release or schema wrote it, and keeps it. So two versions never overwrite each other
+    /// in a loop.
+    Newer,
 }
 
-/// The tags to look up, if the register must be asked about this entry. A tagged one always is,
-/// since the notice of its invalidation may be late or lost.
-fn doubtful<'e, 'a>(envelope: &'e Envelope<'a>, view: View) -> Option<&'e [&'a str]> {
-    if envelope.generation != view.generation {
+/// What becomes of the value under a lease that is taken.
+#[derive(Clone, Copy)]
+pub(super) enum OldValue {
+    Keep,
+    Replace,
+}
+
+/// The tags to look up, if the metadata must be read to judge this entry. For a tagged one it
+/// always must, since the notice of its invalidation may be late or lost.
+pub(super) fn tags_to_check<'e, 'a>(
+    envelope: &'e Envelope<'a>,
+    metadata: MetadataVersion,
+) -> Option<&'e [&'a str]> {
+    // Generations have no order: only Redis can tell whether ours or the entry's is the old one.
+    if envelope.generation != metadata.generation {
         return Some(&[]);
     }
     let body = envelope.body.as_ref()?;
     (!body.tags.is_empty()).then_some(&body.tags)
+}
+
+impl<V: 'static> Judge<'_, V> {
+    pub(super) fn judge(&self, envelope: &Result<Envelope<'_>, Unreadable>) -> Judgement<V> {
+        let envelope = match envelope {
+            Err(Unreadable::NewerFormat) => return Judgement::Newer,
+            Err(Unreadable::Malformed) => return Judgement::Unreadable,
+            Ok(envelope) if envelope.generation != self.metadata.generation => {
+                return Judgement::Invalid;
+            }
+            Ok(envelope) => envelope,
+        };
+        let now = Time::now();
+        let lease = envelope.lease.map(|(token, lapses)| (token, self.offset.to_local(lapses)));
+        let lease = lease.filter(|(_, lapses)| now < *lapses && *lapses <= now + MAX_LEASE);
+        match &envelope.body {
+            Some(body) => self.judge_body(body, lease, now),
+            None => Judgement::Lacking { stale: None, lease, old_value: OldValue::Replace },
+        }
+    }
+
+    fn judge_body(&self, body: &Body<'_>, lease: Option<(Token, Time)>, now: Time) -> Judgement<V> {
+        let stamp = MetadataVersion { counter: body.counter, ..self.metadata };
+        let deadlines = body.deadlines.map(|time| self.offset.to_local(time));
+        if body.version > self.values.version {
+            return Judgement::Newer;
+        }
+        if self.records.is_some_and(|records| !records.allow(stamp, body.tags.iter().copied())) {
+            return Judgement::Invalid;
+        }
+        if body.version != self.values.version {
+            return Judgement::Unreadable;
+        }
+        // Redis's clock has stepped back, so nothing tells how old the value is.
+        if deadlines.loaded_at > now {
+            return Judgement::Invalid;
+        }
+        let lacking = |stale| Judgement::Lacking { stale, lease, old_value: OldValue::Keep };
+        let will_do = now < self.query.want.met_until(&deadlines);
+        if !will_do && !(self.query.takes_stale && now < deadlines.stale_until) {
+            return lacking(None);
+        }
+        match self.values.unpack(body, deadlines) {
+            Some(record) if will_do => Judgement::Found(record),
+            Some(stale) => lacking(Some(stale)),
+            None => Judgement::Unreadable,
+        }
+    }
 }

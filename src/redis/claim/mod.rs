@@ -1,149 +1,204 @@
-//! Read-or-lease: for each key, a value from Redis, or the lease, or a rival to wait for.
+//! Read-or-lease: for each key, a value from Redis, or the lease, or a peer's lease to wait for.
 //!
 //! The common cases take one exchange. An entry of another generation, one whose tags need
 //! checking, and one that must be taken over each add an exchange, shared by the whole batch.
 
+mod attempt;
 mod judge;
-mod send;
 
-use super::L2;
-use super::envelope::Token;
-use super::habits::Opening;
-use super::keys::Address;
-use super::lease::Lease;
-use super::link::Offset;
-use super::waiting::Rival;
-use crate::clock::Time;
-use crate::entry::{Record, Want};
+use std::sync::Arc;
 
-pub(crate) struct Ask<'a> {
-    pub(crate) address: &'a Address,
-    pub(crate) want: Want,
-    /// Whether L1 could use a value that falls short of `want`.
-    pub(crate) takes_stale: bool,
+use parking_lot::Mutex;
+use redis::Value;
+
+use self::attempt::{Attempt, Step};
+use self::judge::{Judge, Judgement, tags_to_check};
+use super::entry::RedisEntry;
+use super::envelope::{Envelope, MetadataVersion};
+use super::lease::Leases;
+use super::link::{Command, Fault};
+use super::metadata::Metadata;
+use super::namespace::Namespace;
+use super::replay::ReplayLog;
+use super::traffic::{FirstCommand, TrafficEstimate};
+use super::values::ValueFormat;
+use crate::observe::Counter;
+use crate::protocol::{Claim, Intent, Lookup, Query};
+
+/// An entry that changes under a fill this often in a row is given up on, and loaded into L1 only.
+const MAX_RESTARTS: u8 = 8;
+
+pub(super) struct Claimer<V> {
+    pub(super) namespace: Arc<Namespace>,
+    pub(super) metadata: Arc<Metadata>,
+    pub(super) log: Arc<Mutex<ReplayLog>>,
+    pub(super) leases: Arc<Leases>,
+    pub(super) values: Arc<ValueFormat<V>>,
+    pub(super) traffic: Arc<TrafficEstimate>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Intent {
-    Read,
-    /// A lease that is won is renewed until then at the latest.
-    Lease {
-        until: Time,
-        opening: Opening,
-    },
-}
-
-pub(crate) struct Finding<V> {
-    pub(crate) verdict: Verdict<V>,
-    pub(crate) stale: Option<Record<V>>,
-}
-
-pub(crate) enum Verdict<V> {
-    Found(Record<V>),
-    Won(Lease),
-    Held(Rival),
-    /// The entry or the generation changed under us.
-    Again,
-    /// Redis has nothing for us, and is not to be written: load into L1 only.
-    Bypass,
-    Failed,
-}
-
-impl<V> Verdict<V> {
-    pub(crate) fn name(&self) -> &'static str {
-        match self {
-            Self::Found(_) => "found",
-            Self::Won(_) => "lease won",
-            Self::Held(_) => "lease held",
-            Self::Again => "changed",
-            Self::Bypass => "bypassed",
-            Self::Failed => "failed",
+impl<V: 'static> Claimer<V> {
+    /// The caller has taken its L1 tickets already. One lookup for each entry, in order.
+    pub(super) async fn claim(
+        &self,
+        entries: Vec<(&mut RedisEntry, Query)>,
+        intent: Intent,
+    ) -> Vec<Lookup<V>> {
+        let (failovers, mut attempts) = self.begin(entries, intent);
+        let Ok(metadata) = self.metadata.version().await else {
+            return attempts.iter().map(|_| Lookup { claim: Claim::Failed, stale: None }).collect();
+        };
+        while attempts.iter().any(|attempt| !matches!(attempt.step, Step::Done(_))) {
+            self.exchange(&mut attempts, metadata, intent).await;
+            self.judge_all(&mut attempts, metadata).await;
         }
-    }
-}
-
-/// One key on its way through the steps.
-struct Inquiry<'a, V> {
-    ask: &'a Ask<'a>,
-    token: Token,
-    offset: Offset,
-    /// False once Redis has refused a write.
-    may_lease: bool,
-    step: Step<V>,
-    stale: Option<Record<V>>,
-}
-
-enum Step<V> {
-    Read,
-    ReadOrLease,
-    Judge(Vec<u8>),
-    Take { seen: Vec<u8>, old_value: OldValue },
-    Done(Verdict<V>),
-}
-
-#[derive(Clone, Copy)]
-enum OldValue {
-    Keep,
-    Replace,
-}
-
-impl<K, V: 'static> L2<K, V> {
-    /// The caller has taken its L1 tickets already. One finding for each ask, in order.
-    pub(crate) async fn claim(&self, asks: &[Ask<'_>], intent: Intent) -> Vec<Finding<V>> {
-        let space = &self.space;
-        let (failovers, covered) = {
-            let backlog = space.backlog.lock();
-            let covered: Vec<_> = asks.iter().map(|ask| backlog.covers(ask.address)).collect();
-            (backlog.failovers(), covered)
-        };
-        let Ok(view) = space.view().await else {
-            return asks
-                .iter()
-                .map(|_| Finding { verdict: Verdict::Failed, stale: None })
-                .collect();
-        };
-        let mut inquiries: Vec<_> = asks
-            .iter()
-            .zip(covered)
-            .map(|(ask, covered)| self.inquiry(ask, covered, intent))
-            .collect();
-        while inquiries.iter().any(|inquiry| !matches!(inquiry.step, Step::Done(_))) {
-            self.exchange(&mut inquiries, view, intent).await;
-            self.judge_all(&mut inquiries, view).await;
-        }
-        // A new primary may hold what one of our own writes removed, until that is replayed.
-        let settled = space.backlog.lock().failovers() == failovers;
-        let finding = |inquiry: Inquiry<'_, V>| match inquiry.step {
-            Step::Done(verdict) if settled => Finding { verdict, stale: inquiry.stale },
-            Step::Done(verdict @ (Verdict::Won(_) | Verdict::Failed)) => {
-                Finding { verdict, stale: None }
-            }
-            _ => Finding { verdict: Verdict::Again, stale: None },
-        };
-        let findings: Vec<_> = inquiries.into_iter().map(finding).collect();
-        self.habits
-            .note_hits(findings.iter().map(|finding| matches!(finding.verdict, Verdict::Found(_))));
-        findings
+        // A new primary may hold what a recent write removed, until that is replayed.
+        let same_primaries = self.log.lock().failovers() == failovers;
+        let lookups: Vec<_> =
+            attempts.into_iter().map(|attempt| self.conclude(attempt, same_primaries)).collect();
+        self.traffic.note_hits(lookups.iter().map(|it| matches!(it.claim, Claim::Found(_))));
+        lookups
     }
 
-    fn inquiry<'a>(&self, ask: &'a Ask<'a>, covered: bool, intent: Intent) -> Inquiry<'a, V> {
-        let offset = self.space.link.offset(&ask.address.0);
-        let may_lease = intent != Intent::Read;
-        let step = match offset {
-            Err(_) => Step::Done(Verdict::Failed),
-            Ok(_) if covered => Step::Done(Verdict::Bypass),
-            Ok(_) if matches!(intent, Intent::Lease { opening: Opening::Lease, .. }) => {
-                Step::ReadOrLease
-            }
-            Ok(_) => Step::Read,
+    fn begin<'a>(
+        &self,
+        entries: Vec<(&'a mut RedisEntry, Query)>,
+        intent: Intent,
+    ) -> (u64, Vec<Attempt<'a, V>>) {
+        let leases_at_once = match intent {
+            Intent::Read => false,
+            Intent::Fill { .. } => self.traffic.first_command() == FirstCommand::Lease,
+            // A batch settles its misses in one exchange, whatever the odds.
+            Intent::FillBatch { .. } => true,
         };
-        Inquiry {
-            ask,
-            token: self.space.token(),
+        let link = &self.namespace.link;
+        let offsets: Vec<_> = entries.iter().map(|(it, _)| link.offset(&it.address.0)).collect();
+        let log = self.log.lock();
+        let attempt = |((entry, query), offset): ((&'a mut RedisEntry, _), Result<_, _>)| Attempt {
+            step: match offset {
+                Err(_) => Step::Done(Claim::Failed),
+                Ok(_) if log.covers(&entry.address) => Step::Done(Claim::Bypass),
+                Ok(_) if leases_at_once => Step::ReadOrLease,
+                Ok(_) => Step::Read,
+            },
+            checks_history: log.was_written_lately(&entry.address),
+            token: self.namespace.token(),
             offset: offset.unwrap_or_default(),
-            may_lease,
-            step,
+            may_lease: intent != Intent::Read,
             stale: None,
+            entry,
+            query,
+        };
+        (log.failovers(), entries.into_iter().zip(offsets).map(attempt).collect())
+    }
+
+    /// Sends the next command of every attempt that has one.
+    async fn exchange(
+        &self,
+        attempts: &mut [Attempt<'_, V>],
+        metadata: MetadataVersion,
+        intent: Intent,
+    ) {
+        let only_reads = attempts.iter().all(|attempt| matches!(attempt.step, Step::Read));
+        if only_reads && attempts.len() > 1 && !self.namespace.link.is_cluster() {
+            return self.read_all(attempts).await;
         }
+        let with_command = attempts.iter_mut().filter_map(|attempt| {
+            let command = attempt.command(metadata.generation, self.leases.length)?;
+            Some((attempt, command))
+        });
+        let (senders, commands): (Vec<_>, Vec<_>) = with_command.unzip();
+        let mut unanswered = Vec::new();
+        for (attempt, reply) in senders.into_iter().zip(self.namespace.run(&commands).await) {
+            let (token, address) = (attempt.token, attempt.entry.address.clone());
+            if !matches!(attempt.step, Step::Read)
+                && reply.as_ref().is_err_and(Fault::is_unanswered)
+            {
+                unanswered.push((token, address.clone()));
+            }
+            attempt.take_reply(reply.map(|reply| reply.value));
+            if let (Step::Done(Claim::Leased), Some(until)) = (&attempt.step, intent.deadline()) {
+                attempt.entry.lease = Some(self.leases.hold(token, address, metadata, until));
+            }
+        }
+        // A request that timed out may still be granted, and peers would wait for no one.
+        if !unanswered.is_empty() {
+            self.leases.release_later(unanswered);
+        }
+    }
+
+    /// One `MGET`, which reads a key of a foreign type as missing.
+    async fn read_all(&self, attempts: &mut [Attempt<'_, V>]) {
+        let get = Command::native("MGET", &attempts[0].entry.address.0);
+        let mut get = attempts[1..].iter().fold(get, |get, it| get.arg(&it.entry.address.0));
+        if attempts.iter().any(|attempt| attempt.checks_history) {
+            get = get.checking_history();
+        }
+        match self.namespace.run_one(get).await.map(|reply| reply.value) {
+            Ok(Value::Array(values)) if values.len() == attempts.len() => {
+                attempts.iter_mut().zip(values).for_each(|(it, value)| it.take_reply(Ok(value)));
+            }
+            _ => attempts.iter_mut().for_each(|it| it.step = Step::Done(Claim::Failed)),
+        }
+    }
+
+    /// Judges every entry that has been read, with one read of the metadata for all that need it.
+    async fn judge_all(&self, attempts: &mut [Attempt<'_, V>], metadata: MetadataVersion) {
+        let read = attempts.iter_mut().filter_map(|attempt| match &mut attempt.step {
+            Step::Judge(bytes) => Some((std::mem::take(bytes), attempt)),
+            _ => None,
+        });
+        let (bytes, attempts): (Vec<_>, Vec<_>) = read.unzip();
+        let envelopes: Vec<_> = bytes.iter().map(|bytes| Envelope::parse(bytes)).collect();
+        let to_check = || envelopes.iter().flatten().filter_map(|it| tags_to_check(it, metadata));
+        let mut records = None;
+        if to_check().next().is_some() {
+            let (command, query) = self.metadata.query(to_check().flatten().copied().collect());
+            let reply = Box::pin(self.namespace.run_one(command)).await;
+            records = Some(self.metadata.records(query, reply));
+        }
+        for ((attempt, bytes), envelope) in attempts.into_iter().zip(&bytes).zip(&envelopes) {
+            let checked = envelope.as_ref().is_ok_and(|it| tags_to_check(it, metadata).is_some());
+            let records = match records.as_ref().filter(|_| checked) {
+                None => None,
+                Some(Ok(records)) if records.allow(metadata, []) => Some(records),
+                Some(unusable) => {
+                    let claim = if unusable.is_ok() { Claim::Changed } else { Claim::Failed };
+                    attempt.step = Step::Done(claim);
+                    continue;
+                }
+            };
+            let (offset, query) = (attempt.offset, attempt.query);
+            let judge = Judge { values: &self.values, metadata, records, offset, query };
+            let judgement = judge.judge(envelope);
+            if matches!(judgement, Judgement::Unreadable | Judgement::Newer) {
+                self.namespace.counters.add(Counter::DecodeFailures, 1);
+            }
+            self.traffic.note_size(bytes.len());
+            let has_waited = attempt.entry.holder.is_some();
+            attempt.take_judgement(judgement, bytes);
+            if !has_waited && attempt.entry.holder.is_some() {
+                self.namespace.counters.add(Counter::LeaseWaits, 1);
+            }
+        }
+    }
+
+    fn conclude(&self, attempt: Attempt<'_, V>, same_primaries: bool) -> Lookup<V> {
+        let Attempt { entry, step, stale, .. } = attempt;
+        let claim = match step {
+            Step::Done(claim @ (Claim::Leased | Claim::Failed)) => claim,
+            Step::Done(claim) if same_primaries && !matches!(claim, Claim::Changed) => claim,
+            _ if entry.restarts < MAX_RESTARTS => Claim::Changed,
+            _ => Claim::Bypass,
+        };
+        entry.restarts = if matches!(claim, Claim::Changed) { entry.restarts + 1 } else { 0 };
+        match claim {
+            Claim::Found(_) => self.namespace.counters.add(Counter::L2Hits, 1),
+            Claim::Leased | Claim::Bypass => self.namespace.counters.add(Counter::L2Misses, 1),
+            Claim::Held | Claim::Changed | Claim::Failed => {}
+        }
+        // Keys can be personal data, so they are logged at no higher level.
+        tracing::debug!(key = %entry.address, verdict = claim.name(), "asked Redis");
+        Lookup { claim, stale: stale.filter(|_| same_primaries) }
     }
 }

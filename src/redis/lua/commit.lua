@@ -12,5 +12,10 @@ if ARGV[5] then
 else
   redis.call('DEL', key)
 end
-if has_waiters() or ARGV[4] == 'always' then redis.pcall('PUBLISH', ARGV[2], ARGV[3]) end
+if ARGV[4] == 'always' then
+  -- A reload is a write, so it has failed unless peers are told.
+  redis.call('PUBLISH', ARGV[2], ARGV[3])
+elseif has_waiters() then
+  redis.pcall('PUBLISH', ARGV[2], ARGV[3])
+end
 return 1

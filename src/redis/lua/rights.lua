@@ -1,7 +1,7 @@
--- Finds what the ACL forbids of all that a cache does. KEYS[1]: the register.
+-- Finds what the ACL forbids of all that a cache does. KEYS[1]: the metadata.
 -- ARGV: a key like the entries' keys; the channel.
 -- Replies with the first forbidden command or an empty string, and 1 if values can be staged.
-local entry, register = ARGV[1], KEYS[1]
+local entry, metadata = ARGV[1], KEYS[1]
 for _, command in ipairs({
   { 'PUBLISH', ARGV[2], '' },
   { 'EVALSHA', '', 1, entry },
@@ -12,10 +12,10 @@ for _, command in ipairs({
   { 'SETRANGE', entry, 0, '' },
   { 'PEXPIRE', entry, 1 },
   { 'DEL', entry },
-  { 'ZMSCORE', register, '' },
-  { 'ZRANGE', register, 0, 0 },
-  { 'ZADD', register, 0, '' },
-  { 'ZREMRANGEBYSCORE', register, 0, 0 },
+  { 'ZMSCORE', metadata, '' },
+  { 'ZRANGE', metadata, 0, 0 },
+  { 'ZADD', metadata, 0, '' },
+  { 'ZREMRANGEBYSCORE', metadata, 0, 0 },
 }) do
   if not redis.acl_check_cmd(unpack(command)) then return { command[1], 0 } end
 end

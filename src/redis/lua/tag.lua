@@ -1,6 +1,6 @@
 -- `invalidate_tag`: raises the tag's record to a new counter, and tells every instance.
 -- ARGV[2]: the channel. ARGV[3]: the sender. ARGV[4]: the tag.
--- With no register there is no valid entry, so nothing to record. Replies with the counter.
+-- With no metadata there is no valid entry, so nothing to record. Replies with the counter.
 if intact then
   prune(4)
   counter = math.max(counter + 1, now)

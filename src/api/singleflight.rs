@@ -1,0 +1,147 @@
+//! The public face of the flight map.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use tracing::Instrument;
+
+use crate::daemon::runtime;
+use crate::error::{Error, catch_panic, catch_panic_async};
+use crate::flight::Flights;
+use crate::origin::{Running, Waiters};
+
+/// Merges concurrent runs of the same work, and caches nothing.
+///
+/// Clones share their flights. The work runs in a task of its own, so a cancelled caller neither
+/// stops nor repeats it. It has no deadline but the one that you put inside it.
+///
+/// ```
+/// # use herdless::Singleflight;
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), herdless::Error> {
+/// let tokens: Singleflight<&str, u32> = Singleflight::new();
+/// let (first, second) = tokio::join!(
+///     tokens.run("billing", || async { tokio::task::yield_now().await; 1 }),
+///     tokens.run("billing", || async { 2 }),
+/// );
+/// assert_eq!((first?, second?), (1, 1));
+/// assert!(tokens.is_empty());
+/// # Ok(()) }
+/// ```
+pub struct Singleflight<K, T>(Arc<Flights<K, Result<T, Error>, Waiters>>);
+
+impl<K, T> Singleflight<K, T>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    T: Clone + Send + Sync + 'static,
+{
+    /// A map with no flights.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// ```
+    pub fn new() -> Self {
+        Self(Arc::new(Flights::new()))
+    }
+
+    /// Waits for the work that is running for `key`, or starts `work` if there is none.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// assert_eq!(tokens.run("billing", || async { 7 }).await?, 7);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work panicked, its runtime stopped, or the work is itself waiting for this call. For work
+    /// that can fail, let `T` be a `Result`.
+    pub async fn run<F>(&self, key: K, work: impl FnOnce() -> F + Send) -> Result<T, Error>
+    where
+        F: Future<Output = T> + Send + 'static,
+    {
+        let runtime = runtime()?;
+        let joined = self.0.join(key);
+        let _nested = joined.shared.add_caller()?;
+        if let Some(leader) = joined.leader {
+            match catch_panic("the work", work) {
+                Ok(work) => {
+                    let work = Running::unlimited(joined.shared).scope(work);
+                    let flight =
+                        async { leader.complete(catch_panic_async("the work", work).await) };
+                    runtime.spawn(flight.in_current_span());
+                }
+                Err(error) => leader.complete(Err(error)),
+            }
+        }
+        joined.receiver.result().await.unwrap_or_else(|| Err(Error::interrupted()))
+    }
+
+    /// Makes later callers of `key` start anew. Running work goes on for those who wait for it.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// tokens.forget("billing"); // its secret has changed, so running work is out of date
+    /// ```
+    pub fn forget<Q: Hash + Eq + ?Sized>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+    {
+        self.0.detach(key);
+    }
+
+    /// The number of keys whose work can be joined.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let tokens: Singleflight<&str, usize> = Singleflight::new();
+    /// let inside = tokens.clone();
+    /// assert_eq!(tokens.run("billing", || async move { inside.len() }).await?, 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// True if there is no work to join.
+    ///
+    /// ```
+    /// # use herdless::Singleflight;
+    /// # #[tokio::main] async fn main() -> Result<(), herdless::BoxError> {
+    /// # let tokens: Singleflight<&str, u32> = Singleflight::new();
+    /// tokens.run("billing", || async { 7 }).await?;
+    /// assert!(tokens.is_empty());
+    /// # Ok(()) }
+    /// ```
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl<K, T> Default for Singleflight<K, T>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    T: Clone + Send + Sync + 'static,
+{
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<K, T> Clone for Singleflight<K, T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K, T> fmt::Debug for Singleflight<K, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Singleflight").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,88 @@
+//! Asking Redis about some keys, and copying what it has into L1. Fills and `get_cached` share it.
+
+use std::sync::Arc;
+
+use crate::clock::Time;
+use crate::entry::{AnyKey, AnyValue, Key, Record, Source, Want};
+use crate::error::{Error, catch_panic};
+use crate::freshness::Freshness;
+use crate::job::{Filled, Outcome, Request};
+use crate::local::{L1, Ticket};
+use crate::protocol::{Claim, Intent, Lookup, Query, Readiness};
+use crate::records::RecordMaker;
+use crate::remote::Remote;
+
+pub(crate) struct Fetcher<K, V> {
+    pub(crate) remote: Arc<Remote<K, V>>,
+    pub(crate) l1: Arc<L1<K, V>>,
+    pub(crate) records: Arc<RecordMaker<K, V>>,
+}
+
+pub(crate) struct Fetched<V> {
+    pub(crate) claim: Claim<Outcome<V>>,
+    /// Redis had only a stale value, and L1 now has that.
+    pub(crate) copied_stale: bool,
+}
+
+impl<K: AnyKey, V: AnyValue> Fetcher<K, V> {
+    /// One answer for each request, in order.
+    pub(crate) async fn fetch(
+        &self,
+        mut requests: Vec<Request<'_, K>>,
+        intent: Intent,
+    ) -> Vec<Fetched<V>> {
+        // Before the tickets, since what it learns may void all earlier ones.
+        if self.remote.prepare().await != Readiness::Ready {
+            let failed = |_| Fetched { claim: Claim::Failed, copied_stale: false };
+            return requests.iter().map(failed).collect();
+        }
+        let started = Time::now();
+        let tickets: Vec<_> = requests.iter().map(|it| self.l1.ticket(it.key.hash)).collect();
+        let entries = requests.iter_mut().map(|request| {
+            let takes_stale = !self.has_stand_in(request.key, started);
+            (&mut *request.entry, Query { want: request.want, takes_stale })
+        });
+        let lookups = self.remote.claim(entries.collect(), intent).await;
+        let copy = |((request, ticket), Lookup { claim, stale }): ((&Request<'_, K>, _), _)| {
+            let keep = |record| self.keep(request, ticket, record, started);
+            let copied = stale.map(keep).is_some_and(|it| it.is_ok_and(|filled| !filled.overtaken));
+            Fetched {
+                claim: claim.and_then(|record| Claim::Found(keep(record))),
+                copied_stale: copied,
+            }
+        };
+        requests.iter().zip(&tickets).zip(lookups).map(copy).collect()
+    }
+
+    fn has_stand_in(&self, key: &Key<K>, now: Time) -> bool {
+        self.l1.get(key.borrowed(), now).is_some_and(|stored| {
+            stored.freshness(now) != Freshness::Unverified
+                && stored.record.content.is_some()
+                && now < stored.record.deadlines.stale_until
+        })
+    }
+
+    /// A full L1 passes over a fresh value that a single caller wants, since reading it again would
+    /// cost no load.
+    fn keep(
+        &self,
+        request: &Request<'_, K>,
+        ticket: &Ticket,
+        record: Record<V>,
+        started: Time,
+    ) -> Outcome<V> {
+        let Request { key, want, waiters, .. } = *request;
+        let in_passing = want == Want::Fresh
+            && started < record.deadlines.fresh_until
+            && waiters.is_some_and(|waiters| waiters.callers() == 1);
+        let admission = self.records.admission(&key.value, record)?;
+        // If a key's `Clone` or a value's `Drop` panics, only that key's fill is lost.
+        let store = || match in_passing && self.l1.would_evict_at_once(key, &admission) {
+            true => self.l1.would_store(key, ticket, &admission.record),
+            false => self.l1.store(key, ticket, &admission),
+        };
+        let overtaken = !catch_panic("a fill", store)?;
+        let (record, ticket) = (admission.record, ticket.issued());
+        Ok::<_, Error>(Filled { record, source: Source::L2, want, ticket, started, overtaken })
+    }
+}

@@ -1,0 +1,101 @@
+//! One key's part in a fill, and the result that its waiters get.
+
+use std::sync::Arc;
+
+use crate::clock::Time;
+use crate::entry::{Key, Record, Seq, Source, Want};
+use crate::error::Error;
+use crate::flight::{Delay, Flights, Leader};
+use crate::origin::Waiters;
+use crate::remote::RedisEntry;
+
+pub(crate) type KeyFlights<K, V> = Flights<Key<K>, Outcome<V>, Waiters>;
+pub(crate) type Outcome<V> = Result<Filled<V>, Error>;
+
+/// Dropping it frees all that it holds: the lease, and then the flight's slot.
+pub(crate) struct Job<K, V> {
+    /// `None` in a cache without Redis.
+    pub(crate) entry: Option<RedisEntry>,
+    leader: Leader<Key<K>, Outcome<V>, Waiters>,
+    pub(crate) key: Key<K>,
+    pub(crate) want: Want,
+    /// The L1 entry that the fill is to replace.
+    pub(crate) replaces: Option<Seq>,
+    pub(crate) step: Step,
+}
+
+/// What a job does next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    AskRedis,
+    WaitForPeer,
+    Load,
+    /// Redis has failed this job, and has had all the time that it may cost a call.
+    LoadWithoutRedis,
+}
+
+/// One key to ask Redis about.
+pub(crate) struct Request<'a, K> {
+    pub(crate) key: &'a Key<K>,
+    pub(crate) entry: &'a mut RedisEntry,
+    pub(crate) want: Want,
+    /// `None` for `get_cached`, which has no flight.
+    pub(crate) waiters: Option<&'a Waiters>,
+}
+
+/// A fill's result, with what a waiter needs in order to judge it.
+pub(crate) struct Filled<V> {
+    pub(crate) record: Record<V>,
+    pub(crate) source: Source,
+    pub(crate) want: Want,
+    /// The number of the ticket under which it was read or loaded, and a time from before that.
+    pub(crate) ticket: Seq,
+    pub(crate) started: Time,
+    /// A write came after the ticket, so only callers from before the ticket may have it.
+    pub(crate) overtaken: bool,
+}
+
+impl<V> Clone for Filled<V> {
+    fn clone(&self) -> Self {
+        Self { record: self.record.clone(), ..*self }
+    }
+}
+
+impl<K, V> Job<K, V> {
+    pub(crate) fn new(
+        leader: Leader<Key<K>, Outcome<V>, Waiters>,
+        key: Key<K>,
+        want: Want,
+        replaces: Option<Seq>,
+    ) -> Self {
+        Self { entry: None, leader, key, want, replaces, step: Step::Load }
+    }
+
+    pub(crate) fn waiters(&self) -> &Arc<Waiters> {
+        self.leader.shared()
+    }
+
+    /// `None` in a cache without Redis.
+    pub(crate) fn request(&mut self) -> Option<Request<'_, K>> {
+        let (entry, waiters) = (self.entry.as_mut()?, Some(&**self.leader.shared()));
+        Some(Request { key: &self.key, entry, want: self.want, waiters })
+    }
+
+    /// Tells the waiters that L1 now has a stale value from Redis.
+    pub(crate) fn note_stale_copy(&self) {
+        self.leader.announce(Delay::Progress);
+    }
+
+    /// Waiters who have a stale value take it now. The load goes on for the others.
+    pub(crate) fn give_up_on_redis(&mut self) {
+        self.step = Step::LoadWithoutRedis;
+        self.leader.announce(Delay::Failure);
+    }
+
+    /// Wakes the waiters, and returns the key.
+    pub(crate) fn complete(self, outcome: Outcome<V>) -> Key<K> {
+        drop(self.entry);
+        self.leader.complete(outcome);
+        self.key
+    }
+}

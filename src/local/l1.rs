@@ -1,0 +1,293 @@
+//! L1: the entries, and the evidence by which each is judged.
+//!
+//! Values come in by [`Ticket`], so none can overtake an invalidation of its key. Tags, `clear` and
+//! gaps go into the ledger, and each entry is checked against that when it is next read.
+
+use std::borrow::Borrow;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crossbeam_utils::CachePadded;
+use foldhash::quality::RandomState;
+use parking_lot::RwLock;
+
+use super::doorkeeper::Doorkeeper;
+use super::entry::Entry;
+use super::index::{Capacity, Index};
+use super::ledger::Ledger;
+use super::tickets::{Ticket, Tickets};
+use crate::clock::{AtomicTime, Time};
+use crate::entry::{
+    Admission, AnyKey, AnyValue, Content, Key, KeyHash, KeyRef, Record, Seq, tags_of,
+};
+use crate::freshness::{Evidence, Freshness, Stored, Validity, freshness};
+use crate::protocol::{HeardUntil, Liveness};
+
+pub(crate) struct L1<K, V> {
+    hasher: RandomState,
+    index: Index<K, V>,
+    /// Until when every notice is known to arrive. Readers check it, so a stalled link fails safe.
+    live_until: AtomicTime,
+    live_by_key: CachePadded<RwLock<Option<HeardUntil<K>>>>,
+    ledger: Ledger,
+    tickets: Tickets,
+    /// The [`Seq`] at which the last whole sweep began.
+    swept: AtomicU64,
+    doorkeeper: CachePadded<Doorkeeper>,
+}
+
+impl<K: AnyKey, V: AnyValue> L1<K, V> {
+    pub(crate) fn new(capacity: Capacity, max_absences: u64, live_until: Time) -> Self {
+        Self {
+            hasher: RandomState::default(),
+            index: Index::new(capacity, max_absences),
+            live_until: AtomicTime::new(live_until),
+            live_by_key: CachePadded::default(),
+            ledger: Ledger::default(),
+            tickets: Tickets::new(),
+            swept: AtomicU64::new(0),
+            doorkeeper: CachePadded::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn key_ref<'a, Q: Hash + ?Sized>(&self, key: &'a Q) -> KeyRef<'a, Q> {
+        KeyRef { hash: KeyHash(self.hasher.hash_one(key)), value: key }
+    }
+
+    /// Hashes keys as L1 does, for a task that must not keep the cache alive.
+    pub(crate) fn hasher(&self) -> impl Fn(&K) -> KeyHash + Send + Sync + use<K, V> {
+        let hasher = self.hasher.clone();
+        move |key| KeyHash(hasher.hash_one(key))
+    }
+
+    pub(crate) fn key(&self, key: K) -> Key<K> {
+        Key { hash: self.key_ref(&key).hash, value: Arc::new(key) }
+    }
+
+    /// The key that has this hash, if it has an entry.
+    pub(crate) fn key_with(&self, hash: KeyHash) -> Option<K> {
+        self.index.key_with(hash)
+    }
+
+    /// The key as its entry has it, which is equal to this one but need not be identical.
+    pub(crate) fn key_of(&self, key: &Key<K>) -> Option<K> {
+        self.index.find(key.borrowed(), None, |held, _| Some(held.clone()))
+    }
+
+    /// The content, if it is fresh and no refresh is due. Anything else is left to [`Self::get`].
+    #[inline]
+    pub(crate) fn hit<Q>(&self, key: KeyRef<'_, Q>, now: Time) -> Option<Content<V>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        self.index.find(key, Some(now), |_, entry| {
+            // Liveness is read first: a new link records its gap before it says that it is live.
+            let heard_until = self.live_until.get();
+            let evidence = Evidence::new(self.validity(entry), heard_until);
+            let until = entry.hit_until.min(entry.refresh_due.get());
+            (freshness(until, evidence, now) == Freshness::Fresh).then(|| entry.content.clone())
+        })
+    }
+
+    /// The key's entry, unless it has been invalidated.
+    pub(crate) fn get<Q>(&self, key: KeyRef<'_, Q>, now: Time) -> Option<Stored<V>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        self.index.find(key, None, |key, entry| {
+            let heard_until = self.heard_until(key, now);
+            let evidence = Evidence::new(self.validity(entry), heard_until);
+            (evidence.validity != Validity::Invalidated).then(|| entry.snapshot(evidence))
+        })
+    }
+
+    /// The evidence for a record that is not in L1, and was obtained under this ticket number.
+    pub(crate) fn evidence(&self, key: &K, record: &Record<V>, ticket: Seq, now: Time) -> Evidence {
+        let heard_until = self.heard_until(key, now);
+        Evidence::new(self.ledger.judge(ticket, tags_of(&record.content)).0, heard_until)
+    }
+
+    fn heard_until(&self, key: &K, now: Time) -> Time {
+        let everywhere = self.live_until.get();
+        let by_key = (now >= everywhere).then(|| self.live_by_key.read().clone()).flatten();
+        by_key.map_or(everywhere, |heard_until| heard_until(key))
+    }
+
+    #[inline]
+    fn validity(&self, entry: &Entry<V>) -> Validity {
+        let checked = Seq(entry.checked.load(Ordering::Relaxed));
+        if checked >= self.ledger.latest_event() {
+            Validity::Valid
+        } else {
+            self.recheck(entry, checked)
+        }
+    }
+
+    #[cold]
+    fn recheck(&self, entry: &Entry<V>, checked: Seq) -> Validity {
+        let (validity, as_of) = self.ledger.judge(checked, tags_of(&entry.content));
+        if validity == Validity::Valid {
+            entry.checked.store(as_of.0, Ordering::Relaxed);
+        }
+        validity
+    }
+
+    /// Whether a write to any key would be heard.
+    pub(crate) fn is_live(&self, now: Time) -> bool {
+        now < self.live_until.get()
+    }
+
+    pub(crate) fn set_liveness(&self, liveness: Liveness<K>) {
+        *self.live_by_key.write() = liveness.by_key;
+        self.live_until.set(liveness.everywhere);
+    }
+
+    /// True for one caller each time that a refresh of the key's entry falls due.
+    pub(crate) fn claim_refresh<Q>(&self, key: KeyRef<'_, Q>, now: Time) -> bool
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        self.index.find(key, None, |_, entry| Some(entry.claim_refresh(now))) == Some(true)
+    }
+
+    /// Makes refreshes of the key's entry back off.
+    pub(crate) fn note_failed_fill(&self, key: &Key<K>, now: Time) {
+        self.index.find(key.borrowed(), None, |_, entry| {
+            entry.note_failed_fill(now);
+            Some(())
+        });
+    }
+
+    /// Any ticket that is issued from now on has a greater number.
+    pub(crate) fn sequence(&self) -> Seq {
+        self.ledger.current()
+    }
+
+    pub(crate) fn ticket(&self, hash: KeyHash) -> Ticket {
+        self.tickets.issue(hash, self.ledger.next())
+    }
+
+    /// Whether [`Self::store`] would take this record now.
+    pub(crate) fn would_store(&self, key: &Key<K>, ticket: &Ticket, record: &Record<V>) -> bool {
+        self.tickets.lock(key.hash).is_valid(ticket) && !self.is_overtaken(ticket, record)
+    }
+
+    /// Whether a tag's invalidation or a `clear` has come since the ticket.
+    fn is_overtaken(&self, ticket: &Ticket, record: &Record<V>) -> bool {
+        self.ledger.judge(ticket.issued(), tags_of(&record.content)).0 == Validity::Invalidated
+    }
+
+    /// Whether a value for this key is not worth storing: L1 is full, holds nothing that the value
+    /// would replace, and has not been asked for the key lately.
+    pub(crate) fn would_evict_at_once(&self, key: &Key<K>, admission: &Admission<V>) -> bool {
+        admission.record.content.is_some()
+            && self.index.is_full_for(admission.weight.unwrap_or(1))
+            && self.index.find(key.borrowed(), None, |_, _| Some(())).is_none()
+            && self.doorkeeper.is_first_visit(key.hash, || self.index.len())
+    }
+
+    /// Stores what a fill found, and returns false if an invalidation has overtaken it.
+    pub(crate) fn store(&self, key: &Key<K>, ticket: &Ticket, admission: &Admission<V>) -> bool {
+        let lock = self.tickets.lock(key.hash);
+        if !lock.is_valid(ticket) || self.is_overtaken(ticket, &admission.record) {
+            return false;
+        }
+        let born = ticket.issued();
+        let newer = |_: &K, held: &Entry<V>| (held.born > born).then_some(());
+        if self.index.find(key.borrowed(), None, newer).is_none() {
+            self.put(key, admission, born);
+        }
+        true
+    }
+
+    /// Invalidates the key and, in the same step, stores the value of a write whose ticket holds.
+    /// A `set` that had no wait in which to be overtaken needs no ticket.
+    pub(crate) fn overwrite(&self, key: &Key<K>, ticket: Option<&Ticket>, value: &Admission<V>) {
+        let mut lock = self.tickets.lock(key.hash);
+        let born = match ticket {
+            Some(ticket) => lock.is_valid(ticket).then(|| ticket.issued()),
+            None => Some(self.ledger.next()),
+        };
+        lock.revoke();
+        match born {
+            Some(born) => self.put(key, value, born),
+            None => self.index.remove_if(key.borrowed(), |_| true),
+        }
+    }
+
+    fn put(&self, key: &Key<K>, admission: &Admission<V>, born: Seq) {
+        if admission.record.deadlines.span().is_zero() {
+            self.index.remove_if(key.borrowed(), |_| true);
+        } else {
+            self.index.insert(key, Entry::new(admission, born), admission.weight);
+        }
+    }
+
+    pub(crate) fn invalidate(&self, key: &Key<K>) {
+        let mut lock = self.tickets.lock(key.hash);
+        lock.revoke();
+        self.index.remove_if(key.borrowed(), |_| true);
+    }
+
+    /// Removes the key's entry if it is from before this ticket.
+    pub(crate) fn discard_older(&self, key: &Key<K>, ticket: &Ticket) {
+        let _lock = self.tickets.lock(key.hash);
+        self.index.remove_if(key.borrowed(), |entry| entry.born < ticket.issued());
+    }
+
+    pub(crate) fn invalidate_tag(&self, tag: &str) {
+        self.ledger.invalidate_tag(tag);
+    }
+
+    pub(crate) fn clear(&self) {
+        self.ledger.clear();
+    }
+
+    /// Notices may have been missed: every entry and ticket so far becomes unverified.
+    pub(crate) fn note_gap(&self) {
+        self.ledger.gap();
+    }
+
+    /// To be called once a second.
+    pub(crate) fn maintain(&self) {
+        self.index.run_pending_tasks();
+        self.index.ease_pressure();
+    }
+
+    /// Whether a `clear` has left entries behind, which keep new keys out of a full L1.
+    pub(crate) fn awaits_sweep(&self) -> bool {
+        self.ledger.last_clear().0 > self.swept.load(Ordering::Acquire)
+    }
+
+    /// Frees the entries that can never be served again.
+    pub(crate) async fn sweep(&self, now: Time) {
+        let dead = |entry: &Entry<V>| {
+            now >= entry.deadlines.stale_until || self.validity(entry) == Validity::Invalidated
+        };
+        let visit = |key: KeyRef<'_, K>, entry: &Entry<V>| {
+            if dead(entry) {
+                let _lock = self.tickets.lock(key.hash);
+                self.index.remove_if(key, dead);
+            }
+        };
+        let began = self.sequence();
+        self.index.scan(visit).await;
+        self.index.run_pending_tasks();
+        self.swept.fetch_max(began.0, Ordering::Release);
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    /// The number of entries and the weight of the values, once moka has caught up.
+    pub(crate) fn size(&self) -> (usize, u64) {
+        self.index.run_pending_tasks();
+        (self.index.len(), self.index.weight())
+    }
+}

@@ -1,0 +1,247 @@
+//! Calling the loader: under the limit, through the breaker, within the deadline, with retries.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use backon::BackoffBuilder;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use super::breaker::{Circuit, CircuitBreaker, Health, Pass};
+use super::limit::acquire;
+use super::load_time::LoadTimeEstimate;
+use super::permits::{OriginLimit, Permit};
+use super::retry::Retry;
+use super::waiters::{Running, Upstream, Waiters};
+use crate::clock::{Clock, Time, deadline_after};
+use crate::error::{BoxError, Error, ErrorKind, catch_panic_async};
+use crate::observe::{BreakerState, Counter, Event, Observer, Stats};
+
+pub(crate) struct Origin<K> {
+    limit: OriginLimit,
+    max_batch_size: usize,
+    retry: Option<Retry>,
+    breaker: Option<(CircuitBreaker, Arc<Mutex<Circuit>>)>,
+    load_time: LoadTimeEstimate,
+    load_timeout: Duration,
+    clock: Clock,
+    observer: Arc<Observer<K>>,
+}
+
+/// The builder's options for the origin.
+pub(crate) struct OriginOptions {
+    pub(crate) shared_limit: Option<OriginLimit>,
+    pub(crate) max_concurrent_loads: Option<usize>,
+    pub(crate) max_queued_loads: Option<usize>,
+    pub(crate) max_batch_size: usize,
+    pub(crate) retry: Option<Retry>,
+    pub(crate) breaker: Option<CircuitBreaker>,
+}
+
+impl Default for OriginOptions {
+    fn default() -> Self {
+        Self {
+            shared_limit: None,
+            max_concurrent_loads: None,
+            max_queued_loads: None,
+            max_batch_size: 500,
+            retry: None,
+            breaker: None,
+        }
+    }
+}
+
+impl<K: Clone + Send + Sync + 'static> Origin<K> {
+    pub(crate) fn new(
+        options: OriginOptions,
+        load_timeout: Duration,
+        clock: Clock,
+        observer: Arc<Observer<K>>,
+    ) -> Result<Self, Error> {
+        let OriginOptions {
+            shared_limit,
+            max_concurrent_loads,
+            max_queued_loads,
+            max_batch_size,
+            retry,
+            breaker,
+        } = options;
+        Error::require(
+            shared_limit.is_none() || max_concurrent_loads.or(max_queued_loads).is_none(),
+            "origin_limit",
+            "replaces `max_concurrent_loads` and `max_queued_loads`; give one or the other",
+        )?;
+        Error::require(max_batch_size > 0, "max_batch_size", crate::policy::NOT_ZERO)?;
+        let limit = shared_limit.unwrap_or_else(|| {
+            OriginLimit::new(
+                max_concurrent_loads.unwrap_or(128),
+                max_queued_loads.unwrap_or(10_000),
+            )
+        });
+        limit.check()?;
+        breaker.as_ref().map_or(Ok(()), CircuitBreaker::check)?;
+        let breaker = breaker.map(|rule| (rule, Arc::new(Mutex::new(Circuit::HEALTHY))));
+        let load_time = LoadTimeEstimate::new(load_timeout);
+        Ok(Self { limit, max_batch_size, retry, breaker, load_time, load_timeout, clock, observer })
+    }
+
+    /// Waits for a permit, unless the load is bound to be refused.
+    pub(super) async fn admit(
+        &self,
+        flights: &[Arc<Waiters>],
+        deadline: Instant,
+    ) -> Result<Permit, Error> {
+        let refused = self
+            .breaker
+            .as_ref()
+            .is_some_and(|(_, circuit)| circuit.lock().refuses(self.clock.now()));
+        if refused && !self.probe_waits_for(flights) {
+            return Err(self.circuit_open());
+        }
+        if let Some(permit) = self.limit.try_acquire() {
+            return Ok(permit);
+        }
+        let in_time = || self.load_time.allows(deadline.saturating_duration_since(Instant::now()));
+        let permit = match timeout_at(deadline, Box::pin(acquire(&self.limit, flights))).await {
+            Ok(Ok(permit)) if in_time() => Ok(permit),
+            Ok(Ok(_)) | Err(_) => Err(Error::timeout()),
+            Ok(Err(overloaded)) => Err(overloaded),
+        };
+        permit.inspect_err(|_| self.observer.count(Counter::LoadsShed))
+    }
+
+    /// Such a load is part of the probe. Were it refused, a loader that reads its own cache could
+    /// never close the circuit.
+    fn probe_waits_for(&self, flights: &[Arc<Waiters>]) -> bool {
+        let Some((_, circuit)) = &self.breaker else { return false };
+        let loaders = Upstream::of(flights).loaders;
+        loaders.iter().flat_map(|loader| &loader.probes).any(|probed| Arc::ptr_eq(probed, circuit))
+    }
+
+    pub(super) async fn call_once<T>(
+        &self,
+        flights: &[Arc<Waiters>],
+        deadline: Instant,
+        load: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, Error> {
+        let running = self.begin(None, flights, deadline).await?;
+        self.run(running, deadline, load).await
+    }
+
+    /// Calls the loader, and again as the retry policy says. `permit` is one that is held already.
+    /// A retry that cannot start, for whatever reason, leaves the loader's own error standing.
+    pub(super) async fn call<T, F: Future<Output = Result<T, BoxError>>>(
+        &self,
+        permit: Option<Permit>,
+        flights: &[Arc<Waiters>],
+        deadline: Instant,
+        load: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        // Boxed, so that the task of a load with no retries stays small.
+        let mut retry = self.retry.as_ref().map(|retry| (retry, Box::new(retry.delays.build())));
+        let mut running = self.begin(permit, flights, deadline).await?;
+        loop {
+            let error = match self.run(running, deadline, load()).await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let due = retry
+                .as_mut()
+                .filter(|(retry, _)| retry.covers(&error))
+                .and_then(|(_, delays)| delays.next().map(deadline_after));
+            let Some(due) = due.filter(|due| *due < deadline) else { return Err(error) };
+            tokio::time::sleep_until(due).await;
+            running = self.begin(None, flights, deadline).await.map_err(|_| error)?;
+            self.observer.count(Counter::LoadRetries);
+        }
+    }
+
+    /// Takes one call of the loader past the limit and the breaker.
+    async fn begin(
+        &self,
+        permit: Option<Permit>,
+        flights: &[Arc<Waiters>],
+        deadline: Instant,
+    ) -> Result<Arc<Running>, Error> {
+        let permit = match permit {
+            Some(permit) => permit,
+            None => self.admit(flights, deadline).await?,
+        };
+        // The circuit may have opened while this load was queued.
+        let pass = self
+            .with_circuit(|_, circuit, now| circuit.admit(now, self.load_timeout))
+            .unwrap_or(Some(Pass::Ordinary))
+            .or_else(|| self.probe_waits_for(flights).then_some(Pass::Ordinary))
+            .ok_or_else(|| self.circuit_open())?;
+        let probed = self.breaker.as_ref().filter(|_| pass == Pass::Probe);
+        Ok(Running::new(flights, Some(permit), probed.map(|(_, circuit)| circuit.clone())))
+    }
+
+    async fn run<T>(
+        &self,
+        running: Arc<Running>,
+        deadline: Instant,
+        load: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, Error> {
+        let started = Time::now();
+        self.observer.count(Counter::Loads);
+        let load = pin!(async {
+            timeout_at(deadline, load).await.map(|result| result.map_err(Error::loader))
+        });
+        let result = match catch_panic_async("the loader", running.clone().scope(load)).await {
+            Ok(Ok(result)) => result,
+            Ok(Err(_elapsed)) => Err(Error::timeout()),
+            Err(panic) => Err(panic),
+        };
+        let took = Time::now().since(started);
+        self.observer.load_ended(took, result.as_ref().err());
+        // The permit is held until these two know, or the next in the queue would slip through.
+        self.load_time.record(took);
+        let pass = if running.probes.is_some() { Pass::Probe } else { Pass::Ordinary };
+        self.report_to_breaker(pass, result.as_ref().err());
+        result
+    }
+
+    fn report_to_breaker(&self, pass: Pass, error: Option<&Error>) {
+        let Some((rule, _)) = &self.breaker else { return };
+        let health = if error.is_some_and(|error| rule.when.matches(error)) {
+            Health::Failed
+        } else {
+            Health::Answered
+        };
+        self.with_circuit(|rule, circuit, now| circuit.record(rule, pass, health, now));
+    }
+
+    fn with_circuit<T>(
+        &self,
+        step: impl FnOnce(&CircuitBreaker, &mut Circuit, Time) -> T,
+    ) -> Option<T> {
+        let (rule, circuit) = self.breaker.as_ref()?;
+        let mut circuit = circuit.lock();
+        let before = circuit.state();
+        let result = step(rule, &mut circuit, self.clock.now());
+        let state = circuit.state();
+        drop(circuit);
+        if state != before {
+            self.observer.emit(Event::BreakerChanged { state });
+        }
+        Some(result)
+    }
+
+    pub(crate) fn max_batch_size(&self) -> usize {
+        self.max_batch_size
+    }
+
+    pub(crate) fn add_gauges(&self, stats: &mut Stats) {
+        let (running, queued) = self.limit.usage();
+        (stats.running_loads, stats.queued_loads) = (running as u64, queued as u64);
+        let state = self.breaker.as_ref().map(|(_, circuit)| circuit.lock().state());
+        stats.breaker = state.unwrap_or(BreakerState::Closed);
+    }
+
+    fn circuit_open(&self) -> Error {
+        self.observer.count(Counter::LoadsBlocked);
+        Error::new(ErrorKind::CircuitOpen, "the origin's circuit breaker is open")
+    }
+}

@@ -1,0 +1,179 @@
+//! The answers that L1 can give by itself: a hit, a stale value, and what stands in for a failure.
+
+use std::borrow::Borrow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::clock::Clock;
+use crate::entry::{
+    AnyKey, AnyValue, Cached, Content, Item, Key, KeyRef, Label, Seq, Source, Want,
+};
+use crate::error::{Error, ErrorKind, catch_panic};
+use crate::freshness::{
+    Evidence, Freshness, Plan, Refresh, Staleness, Stored, Tolerance, freshness, plan,
+};
+use crate::local::L1;
+use crate::observe::{Counter, Observer};
+use crate::policy::Policy;
+
+pub(crate) type Answer<V> = Result<Option<Cached<V>>, Error>;
+pub(crate) type Fallback<K, V> = Box<dyn Fn(&K, &Error) -> Option<V> + Send + Sync>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Normal,
+    Strict,
+    Reload,
+}
+
+pub(crate) struct Answers<K, V> {
+    pub(crate) l1: Arc<L1<K, V>>,
+    pub(crate) clock: Clock,
+    pub(crate) observer: Arc<Observer<K>>,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) fallback: Option<Fallback<K, V>>,
+}
+
+/// What L1 makes of a read that is not a plain hit.
+pub(crate) enum Look<V> {
+    Answer(Option<Cached<V>>, Option<DueRefresh>),
+    Miss(Option<Unusable>),
+}
+
+/// An entry that this caller is the one to refresh.
+pub(crate) struct DueRefresh {
+    pub(crate) born: Seq,
+    pub(crate) want: Want,
+}
+
+/// The entry that a read could not use.
+#[derive(Clone, Copy)]
+pub(crate) struct Unusable {
+    pub(super) born: Seq,
+    pub(super) has_value: bool,
+}
+
+pub(super) fn answer<V>(content: Content<V>, source: Source, label: Label) -> Option<Cached<V>> {
+    content.map(|item| Cached::new(item, source, label))
+}
+
+fn hit_counter<V>(content: &Content<V>) -> Counter {
+    if content.is_some() { Counter::L1Hits } else { Counter::NegativeHits }
+}
+
+impl<K: AnyKey, V: AnyValue> Answers<K, V> {
+    /// The path that nearly every read takes. It allocates nothing and takes no lock.
+    #[inline]
+    pub(super) fn hit<Q>(&self, key: KeyRef<'_, Q>) -> Option<Option<Cached<V>>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        let content = self.l1.hit(key, self.clock.now_at_most());
+        self.observer.read(key.hash, content.as_ref().map(hit_counter));
+        Some(answer(content?, Source::L1, Label::Fresh))
+    }
+
+    pub(super) fn tolerance(&self, mode: Mode) -> Tolerance {
+        match mode == Mode::Normal && !self.policy.is_strict() {
+            true => Tolerance::Stale,
+            false => Tolerance::FreshOnly,
+        }
+    }
+
+    /// With [`Refresh::IfDue`], the caller undertakes to start any refresh that it is given.
+    pub(super) fn look<Q>(&self, key: KeyRef<'_, Q>, mode: Mode, refresh: Refresh) -> Look<V>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        let now = self.clock.now();
+        let Some(stored) = self.l1.get(key, now) else { return Look::Miss(None) };
+        let claim_refresh = || refresh == Refresh::IfDue && self.l1.claim_refresh(key, now);
+        let (staleness, refresh) = match plan(&stored, self.tolerance(mode), &self.policy, now) {
+            Plan::Serve(refresh) if mode != Mode::Reload => (None, refresh),
+            Plan::ServeStale(why, refresh) => (Some(why), refresh),
+            Plan::Retry if !claim_refresh() => (Some(Staleness::OriginFailed), Refresh::No),
+            Plan::Serve(_) | Plan::Retry | Plan::Fill => {
+                let has_value = stored.record.content.is_some();
+                return Look::Miss(Some(Unusable { born: stored.born, has_value }));
+            }
+        };
+        let want =
+            if stored.is_expired(now) { Want::Revalidation } else { Want::Young(Duration::MAX) };
+        let due = DueRefresh { born: stored.born, want };
+        let due = (refresh == Refresh::IfDue && claim_refresh()).then_some(due);
+        Look::Answer(self.serve(stored, staleness), due)
+    }
+
+    /// [`Self::look`] for a caller who will start no refresh.
+    pub(super) fn serve_now<Q>(&self, key: KeyRef<'_, Q>, mode: Mode) -> Option<Option<Cached<V>>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        match self.look(key, mode, Refresh::No) {
+            Look::Answer(answer, _) => Some(answer),
+            Look::Miss(_) => None,
+        }
+    }
+
+    fn serve(&self, stored: Stored<V>, staleness: Option<Staleness>) -> Option<Cached<V>> {
+        let content = stored.record.content;
+        self.observer.count(match staleness.filter(|_| content.is_some()) {
+            None => hit_counter(&content),
+            Some(Staleness::Revalidating) => Counter::StaleRevalidating,
+            Some(Staleness::RedisDown) => Counter::StaleRedisDown,
+            Some(Staleness::OriginFailed) => Counter::StaleOriginFailed,
+            Some(Staleness::SoftTimeout) => Counter::StaleSoftTimeout,
+        });
+        answer(content, Source::L1, if staleness.is_some() { Label::Stale } else { Label::Fresh })
+    }
+
+    /// The value that stands in for a failed or slow fill, in a call that began at `arrived`. It is
+    /// looked up anew, and not kept from the start of the call, so that an invalidated one never does.
+    pub(super) fn stand_in(
+        &self,
+        key: &Key<K>,
+        mode: Mode,
+        arrived: Seq,
+        why: Staleness,
+    ) -> Option<Cached<V>> {
+        let now = self.clock.now();
+        let stored = self.l1.get(key.borrowed(), now)?;
+        if self.tolerance(mode) == Tolerance::FreshOnly || !stored.may_stand_in(&self.policy, now) {
+            return None;
+        }
+        let evidence = Evidence { obtained_during_call: stored.born > arrived, ..stored.evidence };
+        match freshness(stored.hit_until, evidence, now) {
+            Freshness::Fresh => answer(stored.record.content, Source::L1, Label::Fresh),
+            _ => self.serve(stored, Some(why)),
+        }
+    }
+
+    /// The answer after a failed fill: the stale value, else the fallback, else the error.
+    pub(super) fn recover(
+        &self,
+        key: &Key<K>,
+        mode: Mode,
+        arrived: Seq,
+        error: Error,
+    ) -> Answer<V> {
+        if error.kind() == ErrorKind::InvalidKey {
+            return Err(error);
+        }
+        if let Some(stale) = self.stand_in(key, mode, arrived, Staleness::OriginFailed) {
+            return Ok(Some(stale));
+        }
+        let value = match &self.fallback {
+            Some(fallback) if self.tolerance(mode) == Tolerance::Stale => {
+                catch_panic("the fallback", || fallback(&key.value, &error))?.ok_or(error)?
+            }
+            _ => return Err(error),
+        };
+        self.observer.count(Counter::Fallbacks);
+        let (loaded_at, clock) = (self.clock.now(), self.clock.clone());
+        let item = Item { value, tags: Box::default(), loaded_at, clock };
+        Ok(answer(Some(Arc::new(item)), Source::Fallback, Label::Stale))
+    }
+}

@@ -1,0 +1,151 @@
+//! What one cache does with all that the link tells it: notices, gaps, heartbeats and failovers.
+
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::addresses::Addresses;
+use super::link::{Coverage, ReplicationId, Subscriber};
+use super::metadata::Metadata;
+use super::namespace::Namespace;
+use super::notice::{Notice, Topic};
+use super::replay::{ReplayLog, Target};
+use super::status::{Phase, Status};
+use super::waiting::LeaseWaiters;
+use crate::clock::Time;
+use crate::error::{Error, catch_panic};
+use crate::protocol::{InvalidationSink, Liveness, Write};
+
+pub(super) struct Listener<K, V> {
+    pub(super) namespace: Arc<Namespace>,
+    pub(super) addresses: Arc<Addresses<K>>,
+    pub(super) metadata: Arc<Metadata>,
+    pub(super) log: Arc<Mutex<ReplayLog>>,
+    pub(super) status: Arc<Status>,
+    pub(super) waiters: Arc<LeaseWaiters>,
+    pub(super) wake_maintenance: Arc<Notify>,
+    pub(super) sink: Weak<dyn InvalidationSink<K, V>>,
+}
+
+/// The sink is called on the link's tasks, which a panic in a key's `Hash` or a value's `Drop`
+/// must not end.
+pub(super) fn tell<K, V>(
+    sink: &Weak<dyn InvalidationSink<K, V>>,
+    news: impl FnOnce(&dyn InvalidationSink<K, V>),
+) {
+    let _ = catch_panic("a notice", || sink.upgrade().map(|sink| news(&*sink)));
+}
+
+impl<K: 'static, V> Listener<K, V> {
+    /// Redis's side is brought up to date before L1 is fenced, here and below, so that no fill
+    /// whose ticket follows the fence can read what the write removed.
+    fn key_written(&self, suffix: &[u8]) {
+        let address = self.namespace.names.address_with(suffix);
+        let Some(key) = self.addresses.key_at(&address) else { return };
+        self.remember(&address.0, Target::Key(address.clone()));
+        tell(&self.sink, |sink| {
+            let key = sink.key(key);
+            let known = sink.spellings(&key);
+            for target in
+                self.addresses.other_spellings(&address, known.iter().chain([&*key.value]))
+            {
+                self.log.lock().queue(target);
+                self.wake_maintenance.notify_one();
+            }
+            sink.apply(&Write::Key(key));
+        });
+    }
+
+    /// Keeps a peer's write to `redis_key`, in case a failover loses it.
+    fn remember(&self, redis_key: &[u8], target: Target) {
+        if let Some(history) = self.namespace.link.replication_id(redis_key) {
+            self.log.lock().hear(target, history);
+        }
+    }
+
+    /// Anything may have changed in Redis, so fills and the maintenance task look again.
+    fn start_over(&self, fence: impl FnOnce(&dyn InvalidationSink<K, V>)) {
+        self.metadata.doubt();
+        tell(&self.sink, fence);
+        self.waiters.wake_all();
+        self.wake_maintenance.notify_one();
+    }
+
+    fn gap(&self) {
+        self.start_over(|sink| sink.note_gap());
+    }
+
+    fn cut_off(&self, phase: Phase) {
+        tell(&self.sink, |sink| sink.set_liveness(Liveness::everywhere(Time::LONG_AGO)));
+        self.status.update(|_| Some(phase));
+        self.waiters.wake_all();
+    }
+}
+
+impl<K: 'static, V> Subscriber for Listener<K, V> {
+    fn channel(&self) -> &Bytes {
+        &self.namespace.names.channel
+    }
+
+    fn anchor(&self) -> &Bytes {
+        &self.namespace.names.metadata
+    }
+
+    fn message(&self, message: &[u8]) {
+        // A notice that cannot be read may have invalidated anything.
+        let Some(notice) = Notice::parse(message) else { return self.gap() };
+        let from_peer = notice.sender != self.namespace.sender;
+        let metadata_key = &self.namespace.names.metadata;
+        match notice.topic {
+            Topic::Key(suffix) if from_peer => {
+                self.key_written(suffix);
+                self.waiters.wake(suffix);
+            }
+            Topic::Key(suffix) | Topic::Wake(suffix) => self.waiters.wake(suffix),
+            Topic::Tag(counter, tag) if from_peer => {
+                self.remember(metadata_key, Target::Tag(tag.to_owned()));
+                self.metadata.raise_counter(counter);
+                tell(&self.sink, |sink| sink.apply(&Write::Tag(tag.to_owned())));
+            }
+            Topic::Clear if from_peer => {
+                self.remember(metadata_key, Target::All);
+                self.start_over(|sink| sink.apply(&Write::All));
+            }
+            Topic::Tag(..) | Topic::Clear => {}
+        }
+    }
+
+    fn subscribed(&self, coverage: Coverage) {
+        self.gap();
+        self.alive(coverage);
+        self.status.update(|_| Some(Phase::CatchingUp));
+        self.wake_maintenance.notify_one();
+    }
+
+    fn alive(&self, coverage: Coverage) {
+        let (everywhere, addresses) = (coverage.everywhere(), self.addresses.clone());
+        // A key needs its own primary to be heard, and the metadata's for tags and `clear`.
+        let metadata = coverage.of(&self.namespace.names.metadata);
+        let by_key = move |key: &K| match addresses.of(key) {
+            Ok(address) => coverage.of(&address.0).min(metadata),
+            Err(_) => Time::LONG_AGO,
+        };
+        let liveness = Liveness { everywhere, by_key: Some(Arc::new(by_key)) };
+        tell(&self.sink, |sink| sink.set_liveness(liveness));
+    }
+
+    fn lost(&self, cause: &Error) {
+        self.cut_off(Phase::Down(cause.clone()));
+    }
+
+    fn restarted(&self) {
+        self.cut_off(Phase::Starting);
+    }
+
+    fn primaries_changed(&self, replication_ids: &[ReplicationId]) {
+        self.log.lock().follow_failover(replication_ids);
+        self.gap();
+    }
+}

@@ -1,0 +1,96 @@
+//! A cache's background work in Redis: replay, the metadata's heartbeat, and the check of the ACL.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::envelope::TagCounter;
+use super::link::{Command, Fault, heartbeat};
+use super::metadata::Metadata;
+use super::namespace::Namespace;
+use super::replay::ReplayLog;
+use super::scripts;
+use super::status::{Phase, Status};
+use super::store::Store;
+use super::write::WriteSender;
+use crate::clock::Time;
+use crate::error::{Error, ErrorKind};
+
+const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+
+pub(super) struct Maintenance {
+    pub(super) namespace: Arc<Namespace>,
+    pub(super) metadata: Arc<Metadata>,
+    pub(super) log: Arc<Mutex<ReplayLog>>,
+    pub(super) status: Arc<Status>,
+    pub(super) store: Arc<Store>,
+    pub(super) writes: Arc<WriteSender>,
+    /// Cuts short the wait for the next round.
+    pub(super) wake: Arc<Notify>,
+}
+
+impl Maintenance {
+    /// Never returns.
+    pub(super) async fn run(&self) {
+        let mut pruned_at = Time::LONG_AGO;
+        loop {
+            let catching_up = matches!(self.status.phase(), Phase::CatchingUp | Phase::Impaired(_));
+            let outcome = self.round(catching_up).await;
+            let failed = outcome.is_err();
+            self.status.update(|phase| match (phase, outcome) {
+                (Phase::CatchingUp | Phase::Impaired(_), outcome) if catching_up => {
+                    Some(outcome.map_or_else(|fault| Phase::Impaired(fault.error), |()| Phase::Up))
+                }
+                // One slow reply is the link's to judge.
+                (Phase::Up, Err(fault)) if fault.is_refusal() => Some(Phase::Impaired(fault.error)),
+                _ => None,
+            });
+            let now = Time::now();
+            if self.namespace.link.all_primaries_answer() {
+                self.log.lock().forget_old(now);
+            }
+            let prune_every = self.metadata.retention().clamp(PRUNE_EVERY.0, PRUNE_EVERY.1);
+            if matches!(self.status.phase(), Phase::Up) && now > pruned_at + prune_every {
+                pruned_at = now;
+                let _ = self.metadata.open(TagCounter::default()).await;
+            }
+            if failed {
+                // Not woken by writes, or replays that fail would follow their rate.
+                self.status.wait_for(heartbeat(), |phase| matches!(phase, Phase::CatchingUp)).await;
+            } else {
+                let _ = tokio::time::timeout(heartbeat(), self.wake.notified()).await;
+            }
+        }
+    }
+
+    /// The replay goes first, since it may hold a `clear`.
+    async fn round(&self, catching_up: bool) -> Result<(), Fault> {
+        let Namespace { link, names, .. } = &*self.namespace;
+        if !link.any_primary_answers() {
+            return Err(link.offset(&names.metadata).err().unwrap_or_else(Fault::not_connected));
+        }
+        let replayed = self.writes.replay().await;
+        if catching_up {
+            self.check_rights().await?;
+        }
+        self.metadata.reread().await.and(replayed)
+    }
+
+    async fn check_rights(&self) -> Result<(), Fault> {
+        let names = &self.namespace.names;
+        let check = Command::script(&scripts::RIGHTS, &names.metadata)
+            .arg(names.address("0").0)
+            .arg(&names.channel);
+        let (forbidden, may_rename): (String, bool) =
+            self.namespace.run_one(check).await?.parse()?;
+        self.store.allow_staging(may_rename);
+        if forbidden.is_empty() {
+            return Ok(());
+        }
+        let message =
+            format!("Redis's ACL forbids {forbidden} on this cache's keys or channel (NOPERM)");
+        Err(Fault::refusal(Error::new(ErrorKind::RedisDenied, message)))
+    }
+}

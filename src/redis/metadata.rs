@@ -1,0 +1,323 @@
+//! A cache's metadata in Redis (its generation and tag records), and what this instance knows of it.
+//!
+//! It is one key, so it is lost whole or not at all, and losing it makes every entry a miss.
+//! Metadata whose counter has gone back has lost invalidations, and is replaced as if it were lost.
+//! The known version is updated before L1 is fenced, so a ticket taken after the fence sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::time::timeout_at;
+
+use super::envelope::{Generation, MetadataVersion, TagCounter};
+use super::link::{Command, Fault, Reply};
+use super::namespace::Namespace;
+use super::replay::ReplayLog;
+use super::scripts;
+
+/// How long the metadata outlasts the last instance that used it, and that instance's entries.
+const LINGER: Duration = Duration::from_secs(86_400);
+/// A score is a double, which holds this many bits exactly.
+const GENERATION_MASK: u64 = (1 << 52) - 1;
+
+pub(super) struct Metadata {
+    namespace: Arc<Namespace>,
+    log: Arc<Mutex<ReplayLog>>,
+    /// Called when the generation turns out to have changed.
+    on_clear: Box<dyn Fn() + Send + Sync>,
+    knowledge: Mutex<Knowledge>,
+    /// Reads take turns, so that those who wait can share the next one.
+    turns: Mutex<Arc<tokio::sync::Mutex<()>>>,
+    /// The longest that an entry has been stored for, in ms. Tag records are kept that long.
+    retention: AtomicU64,
+}
+
+/// Requests for a read are numbered. A read answers all that were made before it was sent.
+#[derive(Default)]
+struct Knowledge {
+    version: Option<MetadataVersion>,
+    asked: u64,
+    answered: u64,
+    /// The version is not to be used until this request is answered.
+    doubted: u64,
+    /// A read that does not answer this request may be older than a tag's invalidation.
+    raised: u64,
+    failed: Option<(u64, Fault)>,
+}
+
+/// What the metadata in Redis says about some tags.
+#[derive(Default)]
+pub(super) struct TagRecords<'a> {
+    /// `None` if the metadata is lost.
+    version: Option<MetadataVersion>,
+    floor: TagCounter,
+    tags: HashMap<&'a str, TagCounter>,
+}
+
+/// A read of some tags' records that is on its way.
+pub(super) struct TagQuery<'a> {
+    tags: Vec<&'a str>,
+    /// Those whose invalidation this instance has queued, so that Redis does not know of it.
+    queued: Vec<&'a str>,
+}
+
+impl Knowledge {
+    fn ask(&mut self) -> u64 {
+        self.asked += 1;
+        self.asked
+    }
+
+    fn version(&self) -> Option<MetadataVersion> {
+        self.version.filter(|_| self.answered >= self.doubted)
+    }
+
+    fn raise_counter(&mut self, counter: TagCounter) {
+        self.raised = self.ask();
+        if let Some(version) = &mut self.version {
+            version.counter = version.counter.max(counter);
+        }
+    }
+
+    /// Takes in a read, and returns true if it ends a generation. A new generation is not in force
+    /// until [`Self::settle`].
+    fn learn(&mut self, version: MetadataVersion, answers: u64) -> bool {
+        match &mut self.version {
+            // A read that was overtaken by a later one.
+            _ if answers <= self.answered => false,
+            Some(known) if known.generation == version.generation => {
+                known.counter = known.counter.max(version.counter);
+                false
+            }
+            known => {
+                // A counter that was raised meanwhile went to the old version, or to none.
+                self.doubted = self.doubted.max(self.raised).max(answers);
+                known.replace(version).is_some()
+            }
+        }
+    }
+
+    fn settle(&mut self, answers: u64) {
+        self.answered = self.answered.max(answers);
+    }
+}
+
+impl TagRecords<'_> {
+    /// Whether an entry that carries `stamp` and has these tags is still valid.
+    pub(super) fn allow<'t>(
+        &self,
+        stamp: MetadataVersion,
+        tags: impl IntoIterator<Item = &'t str>,
+    ) -> bool {
+        let Some(current) = self.version else { return false };
+        // A stamp from beyond the counter would outrank invalidations that are still to come.
+        let valid = |tag| *self.tags.get(tag).unwrap_or(&self.floor)..=current.counter;
+        current.generation == stamp.generation
+            && tags.into_iter().all(|tag| valid(tag).contains(&stamp.counter))
+    }
+}
+
+impl Metadata {
+    pub(super) fn new(
+        namespace: Arc<Namespace>,
+        log: Arc<Mutex<ReplayLog>>,
+        on_clear: Box<dyn Fn() + Send + Sync>,
+    ) -> Self {
+        let (knowledge, turns, retention) = Default::default();
+        Self { namespace, log, on_clear, knowledge, turns, retention }
+    }
+
+    /// `None` while the version is unknown or in doubt.
+    pub(super) fn known_version(&self) -> Option<MetadataVersion> {
+        self.knowledge.lock().version()
+    }
+
+    /// The version, read from Redis first if it is not known.
+    pub(super) async fn version(&self) -> Result<MetadataVersion, Fault> {
+        match self.known_version() {
+            Some(version) => Ok(version),
+            None => Box::pin(self.reread()).await,
+        }
+    }
+
+    /// The generation may have changed, so the version must be read again before it is used.
+    pub(super) fn doubt(&self) {
+        let mut knowledge = self.knowledge.lock();
+        knowledge.doubted = knowledge.ask();
+    }
+
+    pub(super) fn raise_counter(&self, counter: TagCounter) {
+        self.knowledge.lock().raise_counter(counter);
+    }
+
+    pub(super) fn retain_for(&self, span: Duration) {
+        let millis = span.as_millis().min(u128::from(u64::MAX >> 20)) as u64;
+        if millis > self.retention.load(Ordering::Relaxed) {
+            self.retention.fetch_max(millis, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn retention(&self) -> Duration {
+        Duration::from_millis(self.retention.load(Ordering::Relaxed))
+    }
+
+    /// The version as of a read that is sent after this call. Concurrent calls share one.
+    pub(super) async fn reread(&self) -> Result<MetadataVersion, Fault> {
+        let (request, deadline) = (self.knowledge.lock().ask(), self.namespace.link.deadline());
+        let turns = self.turns.lock().clone();
+        let Ok(_turn) = timeout_at(deadline, turns.lock()).await else {
+            // The turn may be with a task that nobody polls any more, so later reads queue anew.
+            let mut current = self.turns.lock();
+            if Arc::ptr_eq(&current, &turns) {
+                *current = Arc::default();
+            }
+            return Err(Fault::timeout());
+        };
+        timeout_at(deadline, self.answer(request)).await.unwrap_or_else(|_| Err(Fault::timeout()))
+    }
+
+    async fn answer(&self, request: u64) -> Result<MetadataVersion, Fault> {
+        loop {
+            let (answers, least) = {
+                let knowledge = self.knowledge.lock();
+                match (knowledge.version(), &knowledge.failed) {
+                    (Some(version), _) if knowledge.answered >= request => return Ok(version),
+                    (_, Some((answers, fault))) if *answers >= request => return Err(fault.clone()),
+                    _ => (knowledge.asked, knowledge.version.map(|version| version.counter)),
+                }
+            };
+            match self.read_or_open(least.unwrap_or_default()).await {
+                Ok(version) => {
+                    // Fills that the fence lets through wait until the new version is in force.
+                    let cleared = self.knowledge.lock().learn(version, answers);
+                    if cleared {
+                        (self.on_clear)();
+                    }
+                    self.knowledge.lock().settle(answers);
+                }
+                Err(fault) => self.knowledge.lock().failed = Some((answers, fault)),
+            }
+        }
+    }
+
+    /// `least` is a counter that was known before this read.
+    async fn read_or_open(&self, least: TagCounter) -> Result<MetadataVersion, Fault> {
+        let (command, query) = self.query(Vec::new());
+        match query.parse(self.namespace.run_one(command).await)?.version {
+            Some(version) if version.counter >= least => Ok(version),
+            _ => self.open(least).await,
+        }
+    }
+
+    /// Makes the metadata if it is lost or its counter is below `least`. Otherwise it drops the
+    /// expired records, and renews the key's expiry.
+    pub(super) async fn open(&self, least: TagCounter) -> Result<MetadataVersion, Fault> {
+        let retention = self.retention();
+        let generation = (self.namespace.token().0.get() & GENERATION_MASK).max(1);
+        let open = Command::script(&scripts::OPEN, &self.namespace.names.metadata)
+            .arg(retention)
+            .arg(generation)
+            .arg(retention + LINGER)
+            .arg(least.0);
+        let (generation, counter) = self.namespace.run_one(open).await?.parse()?;
+        Ok(MetadataVersion { generation: Generation(generation), counter: TagCounter(counter) })
+    }
+
+    /// The command that reads these tags' records. Its reply goes to [`Self::records`].
+    pub(super) fn query<'a>(&self, tags: Vec<&'a str>) -> (Command, TagQuery<'a>) {
+        let fields = ["generation", "counter", "floor"].into_iter();
+        let read = Command::native("ZMSCORE", &self.namespace.names.metadata);
+        let read = fields.fold(read, Command::arg);
+        let read = tags.iter().fold(read, |read, tag| read.arg(format!("#{tag}")));
+        let log = self.log.lock();
+        let queued = tags.iter().copied().filter(|tag| log.covers_tag(tag)).collect();
+        let read = if log.metadata_was_written_lately() { read.checking_history() } else { read };
+        (read, TagQuery { tags, queued })
+    }
+
+    /// Reads the reply, and takes note of the version that it shows in passing.
+    pub(super) fn records<'a>(
+        &self,
+        query: TagQuery<'a>,
+        reply: Result<Reply, Fault>,
+    ) -> Result<TagRecords<'a>, Fault> {
+        let records = query.parse(reply)?;
+        match (self.known_version(), records.version) {
+            (Some(known), Some(seen)) if known.generation == seen.generation => {
+                self.raise_counter(seen.counter)
+            }
+            (Some(_), _) => self.doubt(),
+            (None, _) => {}
+        }
+        Ok(records)
+    }
+}
+
+impl<'a> TagQuery<'a> {
+    /// For a caller whose L1 ticket already answers for this instance's own invalidations.
+    pub(super) fn ignoring_queued(self) -> Self {
+        Self { queued: Vec::new(), ..self }
+    }
+
+    fn parse(self, reply: Result<Reply, Fault>) -> Result<TagRecords<'a>, Fault> {
+        let scores: Vec<Option<f64>> = match reply {
+            Err(fault) if fault.is_wrong_type() => Vec::new(),
+            reply => reply?.parse()?,
+        };
+        let mut scores = scores.into_iter().map(|score| score.map(|score| score.abs() as u64));
+        let mut next = || scores.next().flatten();
+        let (Some(generation), Some(counter), Some(floor)) = (next(), next(), next()) else {
+            return Ok(TagRecords::default());
+        };
+        let recorded = self.tags.into_iter().filter_map(|tag| Some((tag, TagCounter(next()?))));
+        let queued = self.queued.into_iter().map(|tag| (tag, TagCounter(u64::MAX)));
+        let (generation, counter) = (Generation(generation), TagCounter(counter));
+        Ok(TagRecords {
+            version: Some(MetadataVersion { generation, counter }),
+            floor: TagCounter(floor),
+            tags: recorded.chain(queued).collect(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn version(generation: u64, counter: u64) -> MetadataVersion {
+        MetadataVersion { generation: Generation(generation), counter: TagCounter(counter) }
+    }
+
+    fn read(knowledge: &mut Knowledge, version: MetadataVersion, answers: u64) -> bool {
+        let cleared = knowledge.learn(version, answers);
+        knowledge.settle(answers);
+        cleared
+    }
+
+    #[test]
+    fn a_new_version_that_a_tag_notice_overtook_is_read_again() {
+        let mut knowledge = Knowledge::default();
+        for (generation, clears) in [(1, false), (2, true)] {
+            let sent = knowledge.ask();
+            knowledge.raise_counter(TagCounter(9));
+            assert_eq!(read(&mut knowledge, version(generation, 5), sent), clears);
+            assert_eq!(knowledge.version(), None);
+
+            let sent = knowledge.ask();
+            knowledge.raise_counter(TagCounter(10));
+            assert!(!read(&mut knowledge, version(generation, 9), sent));
+            assert_eq!(knowledge.version(), Some(version(generation, 10)));
+        }
+    }
+
+    #[test]
+    fn a_late_reply_brings_no_generation_back() {
+        let mut knowledge = Knowledge::default();
+        let (early, late) = (knowledge.ask(), knowledge.ask());
+        read(&mut knowledge, version(2, 5), late);
+        assert!(!read(&mut knowledge, version(1, 5), early));
+        assert_eq!(knowledge.version(), Some(version(2, 5)));
+    }
+}

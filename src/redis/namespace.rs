@@ -1,0 +1,72 @@
+//! One cache's place on a link: its names, its tokens, and the way to send its commands.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::envelope::Token;
+use super::keys::Names;
+use super::link::{Command, Fault, Link, Reply};
+use super::notice::{Notice, Topic};
+use crate::error::Error;
+use crate::observe::{Counter, Counters};
+
+pub(super) struct Namespace {
+    pub(super) link: Arc<Link>,
+    pub(super) names: Names,
+    /// Names this instance in its notices.
+    pub(super) sender: Bytes,
+    pub(super) counters: Arc<Counters>,
+    last_error: Mutex<Option<Error>>,
+    next_token: AtomicU64,
+}
+
+impl Namespace {
+    /// `seed` is random, so that no two instances share a name or a token.
+    pub(super) fn new(link: Arc<Link>, name: &str, seed: u64, counters: Arc<Counters>) -> Self {
+        Self {
+            names: Names::new(link.key_prefix(), name, link.database()),
+            link,
+            sender: format!("{seed:016x}").into(),
+            counters,
+            last_error: Mutex::new(None),
+            next_token: AtomicU64::new(seed),
+        }
+    }
+
+    pub(super) fn token(&self) -> Token {
+        let number = self.next_token.fetch_add(1, Ordering::Relaxed);
+        Token(NonZeroU64::new(number).unwrap_or(NonZeroU64::MAX))
+    }
+
+    pub(super) fn notice(&self, topic: Topic<'_>) -> Bytes {
+        Notice { sender: &self.sender, topic }.encode()
+    }
+
+    /// Sends the commands in one exchange, and counts those that fail.
+    pub(super) async fn run(&self, commands: &[Command]) -> Vec<Result<Reply, Fault>> {
+        let replies = self.link.run(commands).await;
+        for fault in replies.iter().filter_map(|reply| reply.as_ref().err()) {
+            if fault.was_sent() && !fault.is_wrong_type() {
+                self.counters.add(Counter::RedisErrors, 1);
+                self.note_error(&fault.error);
+            }
+        }
+        replies
+    }
+
+    pub(super) async fn run_one(&self, command: Command) -> Result<Reply, Fault> {
+        self.run(&[command]).await.pop().unwrap_or_else(|| Err(Fault::garbled()))
+    }
+
+    pub(super) fn note_error(&self, error: &Error) {
+        *self.last_error.lock() = Some(error.clone());
+    }
+
+    pub(super) fn last_error(&self) -> Option<Error> {
+        self.last_error.lock().clone()
+    }
+}

@@ -1,0 +1,355 @@
+//! A cache's whole use of Redis: claim, wait, commit and write.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::addresses::Addresses;
+use super::claim::Claimer;
+use super::commit::{Commit, Committer};
+use super::entry::RedisEntry;
+use super::envelope::Version;
+use super::lease::Leases;
+use super::link::{ShardId, Subscriber};
+use super::listener::{Listener, tell};
+use super::maintenance::Maintenance;
+use super::metadata::Metadata;
+use super::namespace::Namespace;
+use super::options::{MAX_KEY_SIZE, RedisOptions};
+use super::registry::Registration;
+use super::replay::{ReplayLog, Target};
+use super::status::{Phase, Status};
+use super::store::Store;
+use super::traffic::TrafficEstimate;
+use super::values::{Packed, ValueFormat};
+use super::waiting::LeaseWaiters;
+use super::write::{Outgoing, WriteSender};
+use crate::entry::{Delivery, Key, Record, Want};
+use crate::error::{Error, ErrorKind};
+use crate::observe::{Counter, Event, Observer, Stats};
+use crate::protocol::{
+    Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Undelivered, Write,
+};
+
+pub(crate) struct Remote<K, V> {
+    namespace: Arc<Namespace>,
+    addresses: Arc<Addresses<K>>,
+    status: Arc<Status>,
+    metadata: Arc<Metadata>,
+    log: Arc<Mutex<ReplayLog>>,
+    leases: Arc<Leases>,
+    waiters: Arc<LeaseWaiters>,
+    values: Arc<ValueFormat<V>>,
+    traffic: Arc<TrafficEstimate>,
+    claimer: Claimer<V>,
+    committer: Committer,
+    writes: Arc<WriteSender>,
+    maintenance: Arc<Maintenance>,
+    listener: Arc<dyn Subscriber>,
+    observer: Arc<Observer<K>>,
+    sink: Weak<dyn InvalidationSink<K, V>>,
+    _registration: Arc<Registration>,
+}
+
+impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
+    /// `None` if the options name no link. `lifetime` is how long an entry stays in Redis under
+    /// the cache's own TTL.
+    pub(crate) fn new(
+        options: RedisOptions<K, V>,
+        name: &str,
+        lifetime: Duration,
+        observer: &Arc<Observer<K>>,
+        sink: Weak<dyn InvalidationSink<K, V>>,
+    ) -> Result<Option<Self>, Error> {
+        options.check()?;
+        let RedisOptions { compress_above, max_key_size, max_value_size: max_size, .. } = options;
+        let Some((redis, format, codec)) = options.connection else { return Ok(None) };
+        let seed = getrandom::u64().map_err(|cause| {
+            Error::new(ErrorKind::Runtime, format!("no random numbers: {cause}"))
+        })?;
+        let namespace = Arc::new(Namespace::new(redis.link(), name, seed, observer.counters()));
+        let (events, cleared) = (Arc::downgrade(observer), sink.clone());
+        let on_change = move |state, cause| {
+            events.upgrade().inspect(|events| events.emit(Event::LinkChanged { state, cause }));
+        };
+        let status = Arc::new(Status::new(namespace.clone(), Box::new(on_change)));
+        let _registration = redis.registry().add::<K, V>(name, status.clone())?;
+
+        let log = Arc::new(Mutex::new(ReplayLog::new(options.max_queued_writes)));
+        let on_clear = Box::new(move || tell(&cleared, |sink| sink.apply(&Write::All)));
+        let metadata = Arc::new(Metadata::new(namespace.clone(), log.clone(), on_clear));
+        metadata.retain_for(lifetime);
+        let version = Version { schema: options.schema_version.unwrap_or(0), codec: codec.id() };
+        let values = Arc::new(ValueFormat { codec, version, compress_above, max_size });
+        let addresses = Arc::new(Addresses { namespace: namespace.clone(), format, max_key_size });
+        let leases = Arc::new(Leases::new(namespace.clone(), options.lease));
+        let store = Arc::new(Store::new(metadata.clone()));
+        let traffic = Arc::new(TrafficEstimate::new());
+        let (waiters, wake) = (Arc::<LeaseWaiters>::default(), Arc::<Notify>::default());
+        let writes = Arc::new(WriteSender {
+            namespace: namespace.clone(),
+            metadata: metadata.clone(),
+            log: log.clone(),
+            store: store.clone(),
+            wake_maintenance: wake.clone(),
+            in_progress: Default::default(),
+        });
+        let remote = Self {
+            claimer: Claimer {
+                namespace: namespace.clone(),
+                metadata: metadata.clone(),
+                log: log.clone(),
+                leases: leases.clone(),
+                values: values.clone(),
+                traffic: traffic.clone(),
+            },
+            committer: Committer {
+                namespace: namespace.clone(),
+                metadata: metadata.clone(),
+                log: log.clone(),
+                store: store.clone(),
+            },
+            listener: Arc::new(Listener {
+                namespace: namespace.clone(),
+                addresses: addresses.clone(),
+                metadata: metadata.clone(),
+                log: log.clone(),
+                status: status.clone(),
+                waiters: waiters.clone(),
+                wake_maintenance: wake.clone(),
+                sink: sink.clone(),
+            }),
+            maintenance: Arc::new(Maintenance {
+                namespace: namespace.clone(),
+                metadata: metadata.clone(),
+                log: log.clone(),
+                status: status.clone(),
+                writes: writes.clone(),
+                store,
+                wake,
+            }),
+            observer: observer.clone(),
+            namespace,
+            addresses,
+            status,
+            metadata,
+            log,
+            leases,
+            waiters,
+            values,
+            traffic,
+            writes,
+            sink,
+            _registration,
+        };
+        remote.namespace.link.attach(&remote.listener);
+        Ok(Some(remote))
+    }
+
+    /// Fails for a key that cannot be named in Redis.
+    pub(crate) fn entry(&self, key: &K) -> Result<RedisEntry, Error> {
+        self.addresses.of(key).map(RedisEntry::new)
+    }
+
+    /// Which other keys may share an exchange with this one, and how many of them.
+    pub(crate) fn batch_for(&self, entry: &RedisEntry) -> (ShardId, usize) {
+        (self.namespace.link.shard(&entry.address.0), self.traffic.batch_size())
+    }
+
+    /// Waits for the first connection and the metadata, for at most one command deadline each.
+    /// Without that wait every deploy would be a stampede.
+    pub(crate) async fn prepare(&self) -> Readiness {
+        let started = |phase: &Phase| !matches!(phase, Phase::Starting);
+        let phase = match self.status.phase() {
+            Phase::Starting => {
+                Box::pin(self.status.wait_for(self.namespace.link.command_timeout(), started)).await
+            }
+            phase => Some(phase),
+        };
+        match phase {
+            None => Readiness::TimedOut,
+            // Other caches may keep the link open, but nothing would renew this one's leases.
+            Some(Phase::Closed) => Readiness::Unavailable,
+            Some(_) => match self.metadata.version().await {
+                Ok(_) => Readiness::Ready,
+                Err(fault) if fault.is_unanswered() => Readiness::TimedOut,
+                Err(_) => Readiness::Unavailable,
+            },
+        }
+    }
+
+    /// Reads each entry, and takes its lease if the intent is to fill it and no peer holds it.
+    pub(crate) async fn claim(
+        &self,
+        entries: Vec<(&mut RedisEntry, Query)>,
+        intent: Intent,
+    ) -> Vec<Lookup<V>> {
+        self.claimer.claim(entries, intent).await
+    }
+
+    /// Waits until a peer's lease on one of the entries may have ended. False if Redis failed.
+    pub(crate) async fn wait(&self, entries: Vec<&RedisEntry>, until: Instant) -> bool {
+        let holders: Vec<_> = entries.iter().filter_map(|entry| entry.holder.as_ref()).collect();
+        self.waiters.wait(&self.namespace, &holders, until).await.is_ok()
+    }
+
+    /// One outcome for each load, in order. One without a lease never commits: nothing fences it.
+    pub(crate) async fn commit(
+        &self,
+        loads: Vec<(&mut RedisEntry, &Record<V>, Want)>,
+    ) -> Vec<Committed> {
+        let mut outcomes = vec![Committed::Skipped; loads.len()];
+        let leased = loads.into_iter().zip(&mut outcomes).filter_map(|(load, outcome)| {
+            let (entry, record, want) = load;
+            let lease = entry.lease.take()?;
+            // A value that Redis cannot take still reaches its callers and L1.
+            let value = self.pack(record).unwrap_or_else(|error| {
+                self.observer.count(Counter::EncodeFailures);
+                self.observer.emit(Event::NotShared { error });
+                None
+            });
+            Some((Commit { address: &entry.address, lease, value, want }, outcome))
+        });
+        let (commits, places): (Vec<_>, Vec<_>) = leased.unzip();
+        if !commits.is_empty() {
+            let committed = self.committer.commit(&commits).await;
+            places.into_iter().zip(committed).for_each(|(place, outcome)| *place = outcome);
+        }
+        outcomes
+    }
+
+    /// `None` for a record that is not to be cached.
+    fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
+        let packed = self.values.pack(record)?;
+        self.traffic.note_size(packed.as_ref().map_or(0, Packed::len));
+        Ok(packed)
+    }
+
+    pub(crate) fn outgoing(&self) -> Outgoing<'_> {
+        self.writes.outgoing()
+    }
+
+    /// Adds a write to those of one call. A `set` whose value is refused is added as a delete.
+    pub(crate) fn add(
+        &self,
+        outgoing: &mut Outgoing<'_>,
+        write: &Write<K, V>,
+    ) -> Result<(), Error> {
+        let (key, value) = match write {
+            // A notice carries the tag, so one too long for that is invalidated with all else.
+            Write::Tag(tag) if tag.len() <= MAX_KEY_SIZE => {
+                outgoing.push((Target::Tag(tag.clone()), None));
+                return Ok(());
+            }
+            Write::Tag(_) | Write::All => {
+                outgoing.push((Target::All, None));
+                return Ok(());
+            }
+            Write::Set(key, admission) => (key, self.pack(&admission.record)),
+            Write::Key(key) | Write::Refused(key, _) => (key, Ok(None)),
+        };
+        let address = self.addresses.of(&key.value)?;
+        self.add_other_spellings(outgoing, key);
+        let refusal = value.as_ref().err().cloned();
+        outgoing.push((Target::Key(address), value.ok().flatten()));
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// Adds a delete for each other name by which this instance knows the key.
+    pub(crate) fn add_other_spellings(&self, outgoing: &mut Outgoing<'_>, key: &Key<K>) {
+        let known = self.sink.upgrade().map(|sink| sink.spellings(key)).unwrap_or_default();
+        if !known.is_empty()
+            && let Ok(address) = self.addresses.of(&key.value)
+        {
+            self.addresses
+                .other_spellings(&address, &known)
+                .for_each(|it| outgoing.push((it, None)));
+        }
+    }
+
+    /// Sends the writes. Those that Redis does not confirm are queued.
+    pub(crate) async fn send(&self, outgoing: Outgoing<'_>) -> Result<Delivery, Error> {
+        match outgoing.send().await {
+            Ok(()) => Ok(Delivery::Confirmed),
+            // Replaying will not help until someone changes the ACL.
+            Err(fault) if fault.is_refusal() && fault.error.kind() == ErrorKind::RedisDenied => {
+                Err(fault.error)
+            }
+            Err(_) => Ok(Delivery::Queued),
+        }
+    }
+
+    /// Makes sure that the link is running.
+    pub(crate) fn start(&self, runtime: &Handle) {
+        self.namespace.link.start(runtime);
+        // A call that races `close` must not leave the link open behind it.
+        if self.status.is_closed() {
+            self.namespace.link.detach(&*self.listener);
+        }
+    }
+
+    /// Renews leases, replays writes and follows the metadata. It never ends.
+    pub(crate) fn maintain(&self) -> impl Future<Output = ()> + Send + use<K, V> {
+        let (leases, maintenance) = (self.leases.clone(), self.maintenance.clone());
+        async move { _ = tokio::join!(leases.keep_renewing(), maintenance.run()) }
+    }
+
+    pub(crate) async fn ready(&self) -> Result<(), Error> {
+        self.status.ready().await
+    }
+
+    pub(crate) fn add_gauges(&self, stats: &mut Stats) {
+        stats.link = self.status.phase().state();
+        stats.last_link_error = self.namespace.last_error().map(|error| error.to_string());
+        stats.leases_held = self.leases.len() as u64;
+        stats.queued_writes = self.log.lock().len() as u64;
+    }
+
+    /// Releases the leases, sends what is queued, and reports what it could not.
+    pub(crate) async fn close(&self) -> Shutdown<K> {
+        let (link, in_progress) = (&self.namespace.link, &self.writes.in_progress);
+        // A write on its way would be cut off with the link, and be in no report.
+        in_progress.close();
+        let _ = tokio::time::timeout(link.connect_timeout(), in_progress.wait()).await;
+        let (leases, mut unreleased_leases) = (self.leases.take_all(), 0);
+        let has_work = !leases.is_empty() || self.log.lock().len() > 0;
+        if has_work && !self.status.is_closed() {
+            // Redis may be back already, with the link about to find out.
+            if let Ok(runtime) = crate::daemon::runtime() {
+                self.start(&runtime);
+            }
+            let connected = |phase: &Phase| !matches!(phase, Phase::Starting | Phase::Down(_));
+            self.status.wait_for(link.connect_timeout(), connected).await;
+            (unreleased_leases, _) =
+                tokio::join!(self.leases.release(&leases), self.writes.replay());
+        }
+        self.status.update(|_| Some(Phase::Closed));
+        link.detach(&*self.listener);
+        self.waiters.wake_all();
+        let describe = |target| match target {
+            Target::Key(address) | Target::Spelling(address) => {
+                self.addresses.key_at(&address).map_or(Undelivered::All, Undelivered::Key)
+            }
+            Target::Tag(tag) => Undelivered::Tag(tag),
+            Target::All => Undelivered::All,
+        };
+        let unsent = self.log.lock().own_targets();
+        Shutdown { undelivered: unsent.into_iter().map(describe).collect(), unreleased_leases }
+    }
+}
+
+impl<K, V> Drop for Remote<K, V> {
+    fn drop(&mut self) {
+        let lost = self.log.lock().own_targets().len();
+        if lost > 0 && !self.status.is_closed() {
+            tracing::warn!(
+                lost,
+                "a cache was dropped with invalidations still queued; call `shutdown` first"
+            );
+        }
+    }
+}

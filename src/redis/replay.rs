@@ -1,0 +1,406 @@
+//! The replay log: writes that Redis has not confirmed, and recent ones that a failover could lose.
+//!
+//! While a write is queued, nothing that it covers is taken from Redis, or a fill would bring back
+//! what it removed. Only invalidations are replayed, so replaying one twice or late is safe.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::keys::Address;
+use super::link::ReplicationId;
+use crate::clock::Time;
+
+/// Longer than a deposed primary goes on taking writes, with Sentinel's and Cluster's defaults.
+const RECENT_FOR: Duration = Duration::from_secs(60);
+/// Past this the oldest go, which replication is the most likely to have carried.
+const MAX_RECENT: usize = 100_000;
+
+/// What a write invalidates in Redis.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Target {
+    Key(Address),
+    /// Another name of a key that was written. It is deleted with no notice, or instances that
+    /// spell the key differently would answer each other's notices for ever.
+    Spelling(Address),
+    Tag(String),
+    All,
+}
+
+/// The number of writes that had been queued at some moment.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Mark(u64);
+
+/// Why a write is queued. Where there are two reasons, the greater counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reason {
+    PeersWriteLost,
+    OwnWriteLost,
+    Unconfirmed,
+}
+
+#[derive(Default)]
+pub(super) struct ReplayLog {
+    /// The most unconfirmed writes. Lost ones are bounded by [`MAX_RECENT`].
+    capacity: usize,
+    unconfirmed: usize,
+    queued: HashMap<Target, (Mark, Reason)>,
+    mark: Mark,
+    own: Recent,
+    /// Peers' writes are remembered too, since their authors may be gone by the failover.
+    heard: Recent,
+    /// Those of the current primaries.
+    replication_ids: Vec<ReplicationId>,
+    failovers: u64,
+}
+
+/// Writes that took effect, with the history in which each did. They are forgotten half at a time.
+#[derive(Default)]
+struct Recent {
+    halves: [Half; 2],
+    newer_since: Option<Time>,
+}
+
+#[derive(Default)]
+struct Half {
+    writes: HashMap<Target, ReplicationId>,
+    changed_metadata: bool,
+}
+
+impl Recent {
+    fn insert(&mut self, target: Target, history: ReplicationId) {
+        if self.halves[0].writes.len() >= MAX_RECENT {
+            self.forget_older_half();
+        }
+        let [newer, older] = &mut self.halves;
+        newer.changed_metadata |= matches!(target, Target::Tag(_) | Target::All);
+        older.writes.remove(&target);
+        newer.writes.insert(target, history);
+    }
+
+    fn forget_older_half(&mut self) {
+        self.halves[1] = std::mem::take(&mut self.halves[0]);
+        self.newer_since = None;
+    }
+
+    fn take_lost(&mut self, current: &[ReplicationId]) -> Vec<Target> {
+        let halves = self.halves.iter_mut();
+        let lost = halves.flat_map(|half| half.writes.extract_if(|_, id| !current.contains(id)));
+        lost.map(|(target, _)| target).collect()
+    }
+}
+
+impl ReplayLog {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { capacity, ..Self::default() }
+    }
+
+    /// Whether a queued write may cover this entry, its tags aside.
+    pub(super) fn covers(&self, address: &Address) -> bool {
+        !self.queued.is_empty()
+            && (self.queued.contains_key(&Target::All) || has_address(&self.queued, address))
+    }
+
+    pub(super) fn covers_tag(&self, tag: &str) -> bool {
+        !self.queued.is_empty() && self.queued.contains_key(&Target::Tag(tag.to_owned()))
+    }
+
+    /// Whether a rollback that the link has not noticed yet could have undone a write of this entry.
+    pub(super) fn was_written_lately(&self, address: &Address) -> bool {
+        self.recent().any(|half| !half.writes.is_empty() && has_address(&half.writes, address))
+    }
+
+    /// The same for the metadata, which `invalidate_tag` and `clear` write.
+    pub(super) fn metadata_was_written_lately(&self) -> bool {
+        self.recent().any(|half| half.changed_metadata)
+    }
+
+    fn recent(&self) -> impl Iterator<Item = &Half> {
+        self.own.halves.iter().chain(&self.heard.halves)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.queued.len()
+    }
+
+    /// To be read before a write is sent, and given to [`Self::confirm`].
+    pub(super) fn mark(&self) -> Mark {
+        self.mark
+    }
+
+    pub(super) fn failovers(&self) -> u64 {
+        self.failovers
+    }
+
+    pub(super) fn is_queued(&self, target: &Target) -> bool {
+        self.queued.contains_key(target)
+    }
+
+    pub(super) fn targets(&self) -> Vec<Target> {
+        self.queued.keys().cloned().collect()
+    }
+
+    /// The queued writes that this instance made itself.
+    pub(super) fn own_targets(&self) -> Vec<Target> {
+        let own = self.queued.iter().filter(|(_, (_, reason))| *reason != Reason::PeersWriteLost);
+        own.map(|(target, _)| target.clone()).collect()
+    }
+
+    /// Queues a write that Redis has not confirmed. A queue that overflows becomes a `clear`.
+    pub(super) fn queue(&mut self, target: Target) {
+        self.insert(target, Reason::Unconfirmed);
+        if self.unconfirmed > self.capacity {
+            self.insert(Target::All, Reason::Unconfirmed);
+        }
+    }
+
+    fn insert(&mut self, mut target: Target, mut reason: Reason) {
+        if target == Target::All || self.is_queued(&Target::All) {
+            reason = self.queued.values().map(|(_, reason)| *reason).fold(reason, Ord::max);
+            (target, self.queued, self.unconfirmed) = (Target::All, HashMap::default(), 0);
+        }
+        let reason = self.remove(&target).map_or(reason, |earlier| earlier.max(reason));
+        self.mark.0 += 1;
+        self.unconfirmed += usize::from(reason == Reason::Unconfirmed);
+        self.queued.insert(target, (self.mark, reason));
+    }
+
+    fn remove(&mut self, target: &Target) -> Option<Reason> {
+        let (_, reason) = self.queued.remove(target)?;
+        self.unconfirmed -= usize::from(reason == Reason::Unconfirmed);
+        Some(reason)
+    }
+
+    /// A write that was sent at `sent` has taken effect, which settles any queued before it.
+    pub(super) fn confirm(&mut self, target: Target, sent: Mark, history: ReplicationId) {
+        if !self.replication_ids.contains(&history) {
+            return self.insert(target, Reason::OwnWriteLost);
+        }
+        if self.queued.get(&target).is_some_and(|(queued, _)| *queued <= sent) {
+            self.remove(&target);
+        }
+        self.own.insert(target, history);
+    }
+
+    /// A peer's write has taken effect. After a failover that may be the very replay that this
+    /// instance has queued for the peer, which then need not be sent.
+    pub(super) fn hear(&mut self, target: Target, history: ReplicationId) {
+        if !self.replication_ids.contains(&history) {
+            return self.insert(target, Reason::PeersWriteLost);
+        }
+        if self.queued.get(&target).is_some_and(|(_, reason)| *reason == Reason::PeersWriteLost) {
+            self.remove(&target);
+        }
+        self.heard.insert(target, history);
+    }
+
+    /// Queues the recent writes that took effect on a primary which is gone.
+    pub(super) fn follow_failover(&mut self, replication_ids: &[ReplicationId]) {
+        self.replication_ids = replication_ids.to_vec();
+        self.failovers += 1;
+        for target in self.own.take_lost(replication_ids) {
+            self.insert(target, Reason::OwnWriteLost);
+        }
+        for target in self.heard.take_lost(replication_ids) {
+            self.insert(target, Reason::PeersWriteLost);
+        }
+    }
+
+    /// Called only while every primary answers, so that a slow failover outlasts no record.
+    pub(super) fn forget_old(&mut self, now: Time) {
+        for recent in [&mut self.own, &mut self.heard] {
+            if *recent.newer_since.get_or_insert(now) + RECENT_FOR < now {
+                recent.forget_older_half();
+            }
+        }
+    }
+}
+
+fn has_address<T>(writes: &HashMap<Target, T>, address: &Address) -> bool {
+    [Target::Key, Target::Spelling].iter().any(|kind| writes.contains_key(&kind(address.clone())))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    const KEYS: u8 = 6;
+
+    #[derive(Clone, Debug)]
+    enum Step {
+        /// A write that could not be sent.
+        Fail(u8),
+        /// A write that runs at once, and whose reply is on its way.
+        Send(u8),
+        /// A peer's write, which runs and is heard at once.
+        Hear(u8),
+        Replay,
+        /// One of the replies on their way arrives, or is lost.
+        Reply(usize, bool),
+        /// The primary is replaced by one that has none of its writes.
+        Failover,
+    }
+
+    fn address(number: u8) -> Address {
+        Address(vec![number].into())
+    }
+
+    fn target(number: u8) -> Target {
+        match number {
+            ..KEYS => Target::Key(address(number)),
+            KEYS => Target::All,
+            _ => Target::Tag(number.to_string()),
+        }
+    }
+
+    fn steps() -> impl Strategy<Value = Vec<Step>> {
+        let step = prop_oneof![
+            3 => (0..KEYS + 3).prop_map(Step::Fail),
+            3 => (0..KEYS + 3).prop_map(Step::Send),
+            3 => (0..KEYS + 3).prop_map(Step::Hear),
+            2 => Just(Step::Replay),
+            8 => (0..64_usize, prop::bool::weighted(0.8)).prop_map(|(n, ok)| Step::Reply(n, ok)),
+            1 => Just(Step::Failover),
+        ];
+        prop::collection::vec(step, 0..80)
+    }
+
+    struct Sent {
+        target: Target,
+        mark: Mark,
+        by: ReplicationId,
+        /// The step at which the caller made it, unless it is a replay.
+        made: Option<usize>,
+    }
+
+    /// A replay log, and the truth about the primary.
+    struct World {
+        log: ReplayLog,
+        primary: ReplicationId,
+        /// The step at which the present primary last ran each write.
+        ran: HashMap<Target, usize>,
+        /// The writes whose calls have returned, and the step at which each was made.
+        returned: Vec<(Target, usize)>,
+        in_flight: Vec<Sent>,
+    }
+
+    impl World {
+        fn new(capacity: usize) -> Self {
+            let (mut log, primary) = (ReplayLog::new(capacity), ReplicationId(0));
+            log.follow_failover(&[primary]);
+            let (ran, returned, in_flight) = Default::default();
+            Self { log, primary, ran, returned, in_flight }
+        }
+
+        fn send(&mut self, target: Target, now: usize, made: Option<usize>) {
+            self.ran.insert(target.clone(), now);
+            self.in_flight.push(Sent { target, mark: self.log.mark(), by: self.primary, made });
+        }
+
+        fn take(&mut self, step: &Step, now: usize) {
+            match *step {
+                Step::Fail(number) => {
+                    self.log.queue(target(number));
+                    self.returned.push((target(number), now));
+                }
+                Step::Send(number) => self.send(target(number), now, Some(now)),
+                Step::Hear(number) => {
+                    self.ran.insert(target(number), now);
+                    self.returned.push((target(number), now));
+                    self.log.hear(target(number), self.primary);
+                }
+                Step::Replay => {
+                    self.log.targets().into_iter().for_each(|it| self.send(it, now, None));
+                }
+                Step::Reply(..) if self.in_flight.is_empty() => {}
+                Step::Reply(which, arrives) => {
+                    let sent = self.in_flight.remove(which % self.in_flight.len());
+                    self.returned.extend(sent.made.map(|made| (sent.target.clone(), made)));
+                    if arrives {
+                        self.log.confirm(sent.target, sent.mark, sent.by);
+                    } else if sent.made.is_some() {
+                        self.log.queue(sent.target);
+                    }
+                }
+                Step::Failover => {
+                    self.primary.0 += 1;
+                    self.ran.clear();
+                    self.log.follow_failover(&[self.primary]);
+                }
+            }
+        }
+
+        fn check(&self) {
+            let queued = self.log.targets();
+            for (target, made) in &self.returned {
+                let safe = [target, &Target::All].into_iter().any(|cover| {
+                    queued.contains(cover) || self.ran.get(cover).is_some_and(|ran| ran >= made)
+                });
+                assert!(safe, "the write of step {made} is neither in Redis nor queued");
+            }
+            let unconfirmed = self.log.queued.values().filter(|it| it.1 == Reason::Unconfirmed);
+            assert_eq!(unconfirmed.count(), self.log.unconfirmed);
+            assert!(self.log.unconfirmed <= self.log.capacity);
+            for key in 0..KEYS {
+                let covered = queued.contains(&Target::All) || queued.contains(&target(key));
+                assert_eq!(self.log.covers(&address(key)), covered);
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 1_000,
+            rng_seed: RngSeed::Fixed(0x6865_7264),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn no_write_is_lost_and_replay_drains_the_queue(capacity in 1..10_usize, steps in steps()) {
+            let mut world = World::new(capacity);
+            for (now, step) in steps.iter().enumerate() {
+                world.take(step, now);
+                world.check();
+            }
+            for _ in 0..2 {
+                world.take(&Step::Replay, steps.len());
+                while !world.in_flight.is_empty() {
+                    world.take(&Step::Reply(0, true), steps.len());
+                    world.check();
+                }
+            }
+            prop_assert_eq!(world.log.len(), 0);
+        }
+    }
+
+    #[test]
+    fn a_failover_replays_only_recent_writes_of_the_primary_that_is_gone() {
+        let (mut log, [gone, other, new]) = (ReplayLog::new(10), [1, 2, 3].map(ReplicationId));
+        log.follow_failover(&[gone, other]);
+        log.confirm(target(0), log.mark(), gone);
+        for minute in 0..4 {
+            log.forget_old(Time(minute.into()) + RECENT_FOR * minute);
+        }
+        log.confirm(target(1), log.mark(), gone);
+        log.confirm(target(2), log.mark(), other);
+        log.hear(target(3), gone);
+        log.forget_old(Time(9) + RECENT_FOR * 5);
+        log.follow_failover(&[new, other]);
+        assert!(log.own_targets() == [target(1)]);
+        assert!(log.len() == 2 && log.covers(&address(3)));
+    }
+
+    #[test]
+    fn writes_that_a_failover_lost_never_overflow_into_a_clear() {
+        let (mut log, [gone, new]) = (ReplayLog::new(2), [1, 2].map(ReplicationId));
+        log.follow_failover(&[gone]);
+        (0..5).for_each(|key| log.confirm(target(key), log.mark(), gone));
+        log.follow_failover(&[new]);
+        log.queue(target(5));
+        assert!(log.len() == 6 && !log.is_queued(&Target::All));
+    }
+}

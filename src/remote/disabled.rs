@@ -1,0 +1,74 @@
+//! The signatures of `redis/remote.rs`, for a build without the `redis` feature.
+
+#![allow(unused_variables, reason = "no method can be called")]
+
+use std::convert::Infallible;
+use std::marker::PhantomData;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use crate::entry::{Delivery, Key, Record, Want};
+use crate::error::Error;
+use crate::observe::{Observer, Stats};
+use crate::protocol::{
+    Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Write,
+};
+
+pub(crate) struct Remote<K, V>(Infallible, PhantomData<fn(K, V)>);
+pub(crate) struct RedisOptions<K, V>(PhantomData<fn(K, V)>);
+pub(crate) struct RedisEntry(Infallible);
+pub(crate) struct Outgoing(Box<Infallible>);
+pub(crate) type ShardId = u8;
+
+impl<K, V> Default for RedisOptions<K, V> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<K, V> RedisOptions<K, V> {
+    pub(crate) fn has_link(&self) -> bool {
+        false
+    }
+}
+
+macro_rules! never_called {
+    ($([$($signature:tt)*] ($($parameters:tt)*) $(-> $output:ty)?;)*) => {$(
+        pub(crate) $($signature)*(&self, $($parameters)*) $(-> $output)? {
+            match self.0 {}
+        }
+    )*};
+}
+
+impl<K, V> Remote<K, V> {
+    pub(crate) fn new(
+        options: RedisOptions<K, V>,
+        name: &str,
+        lifetime: Duration,
+        observer: &Arc<Observer<K>>,
+        sink: Weak<dyn InvalidationSink<K, V>>,
+    ) -> Result<Option<Self>, Error> {
+        Ok(None)
+    }
+
+    never_called! {
+        [fn entry](key: &K) -> Result<RedisEntry, Error>;
+        [fn batch_for](entry: &RedisEntry) -> (ShardId, usize);
+        [async fn prepare]() -> Readiness;
+        [async fn claim](entries: Vec<(&mut RedisEntry, Query)>, intent: Intent) -> Vec<Lookup<V>>;
+        [async fn wait](entries: Vec<&RedisEntry>, until: Instant) -> bool;
+        [async fn commit](loads: Vec<(&mut RedisEntry, &Record<V>, Want)>) -> Vec<Committed>;
+        [fn outgoing]() -> Outgoing;
+        [fn add](outgoing: &mut Outgoing, write: &Write<K, V>) -> Result<(), Error>;
+        [fn add_other_spellings](outgoing: &mut Outgoing, key: &Key<K>);
+        [async fn send](outgoing: Outgoing) -> Result<Delivery, Error>;
+        [fn start](runtime: &Handle);
+        [fn maintain]() -> std::future::Pending<()>;
+        [async fn ready]() -> Result<(), Error>;
+        [fn add_gauges](stats: &mut Stats);
+        [async fn close]() -> Shutdown<K>;
+    }
+}

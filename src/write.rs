@@ -1,0 +1,127 @@
+//! A write: `set`, `invalidate`, `invalidate_tag`, `clear`, and the end of a `reload`.
+//!
+//! It goes to Redis first, and fences this process when its reply comes, when it fails, or when its
+//! caller is cancelled. That one fence voids whatever was read or loaded meanwhile. A write that was
+//! not confirmed is queued before the fence, so later fills take nothing that it covers from Redis.
+
+mod fence;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use self::fence::Fence;
+use self::fence::Pending;
+use crate::entry::{Admission, AnyKey, AnyValue, Delivery, Key};
+use crate::error::Error;
+use crate::guard::Guards;
+use crate::lifecycle::Lifecycle;
+use crate::local::Ticket;
+use crate::protocol::{Committed, InvalidationSink, Readiness, Shutdown, Write};
+use crate::records::{Made, RecordMaker};
+use crate::remote::Remote;
+
+pub(crate) struct Writer<K, V> {
+    pub(crate) fence: Arc<Fence<K, V>>,
+    pub(crate) remote: Option<Arc<Remote<K, V>>>,
+    pub(crate) guards: Arc<Guards<K>>,
+    pub(crate) records: Arc<RecordMaker<K, V>>,
+    pub(crate) lifecycle: Arc<Lifecycle<K, V>>,
+}
+
+impl<K: AnyKey, V: AnyValue> Writer<K, V> {
+    /// Every write takes effect here, whatever the result. A `set` that is refused invalidates its
+    /// key instead, and the first such refusal is the result.
+    pub(crate) async fn write(
+        &self,
+        writes: impl IntoIterator<Item = Write<K, V>>,
+    ) -> Result<Delivery, Error> {
+        let (running, mut refusal) = (self.lifecycle.ensure_running(), Ok(()));
+        let Some(remote) = &self.remote else {
+            for write in writes {
+                refusal = refusal.and(write.accepted());
+                self.fence.apply(&write);
+            }
+            return running.and(refusal).map(|()| Delivery::Confirmed);
+        };
+
+        // 1. Encode. However this call ends, `outgoing` is dropped first and queues what Redis has
+        // not confirmed; then `pending` is dropped and fences this process.
+        let mut pending = Pending::new(&self.fence);
+        let mut outgoing = remote.outgoing();
+        for write in writes {
+            let added = remote.add(&mut outgoing, &write);
+            refusal = refusal.and(write.accepted()).and(added.clone());
+            pending.push(write.unless_refused(added), None);
+        }
+        running?;
+
+        // 2. Send. Tickets follow `prepare`, since what it learns may void all earlier ones.
+        let readiness = remote.prepare().await;
+        pending.take_tickets();
+        let delivery = if readiness == Readiness::TimedOut {
+            drop(outgoing);
+            Ok(Delivery::Queued)
+        } else {
+            Box::pin(remote.send(outgoing)).await
+        };
+        let confirmed = matches!(delivery, Ok(Delivery::Confirmed));
+
+        // 3. Fence this process.
+        let may_clear = pending.may_clear();
+        drop(pending);
+        if may_clear && confirmed {
+            // Finding the new generation clears L1 once more, which must not hit later writes.
+            remote.prepare().await;
+        }
+        refusal?;
+        if !confirmed && self.lifecycle.is_closed() { Err(Error::shut_down()) } else { delivery }
+    }
+
+    pub(crate) fn set(&self, key: K, value: V, ttl: Option<Duration>) -> Write<K, V> {
+        let valid = self.guards.validate(&key);
+        match valid.and_then(|()| self.records.make(&key, Some(value), Made::Set { ttl })) {
+            Ok(admission) => Write::Set(self.fence.key(key), admission),
+            Err(error) => Write::Refused(self.fence.key(key), error),
+        }
+    }
+
+    pub(crate) fn invalidation(&self, key: K) -> Write<K, V> {
+        Write::Key(self.fence.key(key))
+    }
+
+    /// Makes a reload count as a write. A commit has told the peers; in any other case the key is
+    /// invalidated in Redis, now or by a replay.
+    pub(crate) async fn finish_reload(
+        &self,
+        key: Key<K>,
+        (value, ticket): (Admission<V>, Ticket),
+        committed: Committed,
+    ) {
+        let invalidation = Write::Key(key.clone());
+        let mut pending = Pending::new(&self.fence);
+        match committed {
+            Committed::Refused => pending.push(Write::Key(key.clone()), None),
+            _ => pending.push(Write::Set(key.clone(), value), Some(ticket)),
+        }
+        let Some(remote) = &self.remote else { return };
+        let mut outgoing = remote.outgoing();
+        match committed {
+            Committed::Stored => remote.add_other_spellings(&mut outgoing, &key),
+            _ => _ = remote.add(&mut outgoing, &invalidation),
+        }
+        // A Redis that has failed once has cost the call its deadline, so the write is only queued.
+        if committed != Committed::Failed {
+            let _ = remote.send(outgoing).await;
+        }
+    }
+
+    /// Closes the cache, and sends what is still queued.
+    pub(crate) async fn shutdown(&self) -> Shutdown<K> {
+        self.lifecycle.close();
+        self.fence.close();
+        match &self.remote {
+            Some(remote) => remote.close().await,
+            None => Shutdown { undelivered: Vec::new(), unreleased_leases: 0 },
+        }
+    }
+}
