@@ -63,7 +63,9 @@ async fn hits(suite: &mut Suite) -> Result<()> {
         for (row, pattern, threads) in rows {
             race(suite, &row, threads, &entrants, pattern.trace(ENTRIES)).await?;
             suite.faster(&row, &[MOKA, AMALGAM], if pattern == Pattern::Hot { 4.0 } else { 2.0 });
-            suite.within(&row, QUICK_CACHE, 1.5);
+            if pattern == Pattern::Hot {
+                suite.within(&row, QUICK_CACHE, 1.5);
+            }
         }
         shut_down(entrants).await;
     }

@@ -106,7 +106,7 @@ impl Suite {
         asked.is_empty() || asked.iter().any(matches)
     }
 
-    fn admits(&self, contender: &str) -> bool {
+    pub(super) fn admits(&self, contender: &str) -> bool {
         let asked = &self.options.shared.contenders;
         asked.is_empty() || asked.iter().any(|name| name == contender)
     }
