@@ -1,1 +1,0 @@
-//! Reads that race a write, a reload or a failover.
