@@ -1,1 +1,0 @@
-//! What the released version stored in Redis, and what it can read.
