@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use fastrand::Rng;
-use herdless::{Cache, LinkState, LoadingCache};
+use herdless::{BloomFilter, Cache, LinkState, LoadingCache};
 use testbed::{Deployment, eventually};
 use tokio::runtime::Handle;
 
@@ -16,12 +16,15 @@ use crate::support::{assert_idle, ms};
 
 pub(super) const NAME: &str = "history";
 pub(super) const INSTANCES: usize = 4;
+pub(super) const FILTERED_INSTANCE: usize = 2;
 pub(super) const STRICT_INSTANCE: usize = 3;
 pub(super) const KEYS_PER_TAG: u64 = 5;
 pub(super) const NEGATIVE_TTL: Duration = ms(4_000);
 pub(super) const STALE_WINDOW: Duration = ms(3_000);
 pub(super) const JITTER: f64 = 0.1;
-const LONG_TTL: Duration = ms(30_000);
+pub(super) const LONG_TTL: Duration = ms(30_000);
+/// The keys that callers keep warm now and then: hot and cold, with either TTL.
+pub(super) const WARM_KEYS: [u64; 6] = [2, 10, 33, 66, 121, 180];
 const MAX_LOADS: usize = 6;
 
 /// Some values expire all the time, and the rest live long enough to show a lost invalidation.
@@ -46,6 +49,8 @@ pub(super) struct Fleet {
     pub(super) wires: Vec<Wires>,
     pub(super) origin: Arc<Origin>,
     pub(super) recorder: Arc<Recorder>,
+    /// Held by the one caller who has made its instance strict for a while.
+    pub(super) strict_switch: Arc<tokio::sync::Mutex<()>>,
     tasks_before: usize,
 }
 
@@ -78,23 +83,28 @@ impl Fleet {
                 .max_concurrent_loads(MAX_LOADS);
             let builder = match instance {
                 1 => builder.stale_while_revalidate(STALE_WINDOW / 2),
-                2 => builder.l1_ttl(ms(2_500)).soft_timeout(ms(30)),
+                FILTERED_INSTANCE => {
+                    let origin = origin.clone();
+                    let scan = move || origin.scan(instance);
+                    // So a denial is no older than a remembered absence can be.
+                    let filter = BloomFilter::new(shape.keys as usize, 0.01, NEGATIVE_TTL, scan);
+                    builder.l1_ttl(ms(2_500)).soft_timeout(ms(30)).bloom_filter(filter)
+                }
                 STRICT_INSTANCE => builder.strict(),
                 _ => builder,
             };
             let origin = origin.clone();
-            let load = move |keys| origin.clone().load(instance, keys);
-            if instance % 2 == 1 {
-                return builder.build_with_batch_loader(load).unwrap();
-            }
-            let load_one = move |key| {
-                let rows = load(vec![key]);
-                async move { rows.await.map(|mut rows| rows.remove(&key)) }
+            let cache = if instance % 2 == 1 {
+                builder
+                    .build_with_batch_loader(move |keys| origin.clone().load(instance, keys, None))
+            } else {
+                builder.build_with_loader(move |key| origin.clone().load_one(instance, key, None))
             };
-            builder.build_with_loader(load_one).unwrap()
+            cache.unwrap()
         };
         let caches = wires.iter().enumerate().map(build).collect();
-        let fleet = Self { caches, wires, origin, recorder, tasks_before };
+        let strict_switch = Arc::default();
+        let fleet = Self { caches, wires, origin, recorder, strict_switch, tasks_before };
         fleet.until_caught_up().await;
         fleet
     }

@@ -3,6 +3,9 @@
 //!
 //! The seed fixes the faults and each caller's choices. It cannot fix their timing.
 
+mod caller;
+mod calls;
+mod coverage;
 mod faults;
 mod fleet;
 mod origin;
@@ -62,14 +65,19 @@ async fn check(topology: Topology) {
             {
                 break;
             }
-            // The cold start and the lulls are where one load is promised.
-            sleep(if storm % 4 == 3 { 3 * RECOVERY } else { ms(700) }).await;
+            // The cold start and the lulls are where one load is promised, however long it takes.
+            if storm % 4 == 3 {
+                sleep(RECOVERY + ms(200)).await;
+            }
+            fleet.origin.want_a_long_load(true);
+            sleep(if storm % 4 == 3 { 2 * RECOVERY } else { ms(700) }).await;
             weather.storm().await;
             if storm % 10 == 9 {
                 let (operations, faults) = (workload.operations(), weather.faults());
                 println!("{topology:?}: {operations} operations and {faults} faults so far");
             }
         }
+        fleet.origin.want_a_long_load(false);
         let operations = workload.stop().await;
         fleet.until_caught_up().await;
         sleep(RECOVERY + ms(200)).await;

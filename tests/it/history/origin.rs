@@ -7,12 +7,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::{Stream, stream};
 use herdless::ErrorKind;
 use serde::{Deserialize, Serialize};
 
-use super::fleet::INSTANCES;
+use super::fleet::{INSTANCES, ttl};
 use super::record::{Load, Recorder};
 use crate::support::ms;
+
+/// Longer than the load timeout, which two long loads of one key in a row could exceed.
+const BETWEEN_LONG_LOADS: Duration = ms(15_000);
 
 /// A cached value, which says where it came from.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -21,6 +25,7 @@ pub(super) struct Row {
     pub(super) version: u32,
     /// When its load ended, or its `set` began.
     pub(super) made: Duration,
+    pub(super) ttl: Duration,
     bulk: Bulk,
 }
 
@@ -43,8 +48,8 @@ impl From<Bulk> for String {
 
 impl Row {
     /// Some rows are large enough to be staged on their way into Redis.
-    pub(super) fn new(key: u64, version: u32, made: Duration) -> Self {
-        Self { key, version, made, bulk: Bulk(if key % 4 == 1 { 9_000 } else { 0 }) }
+    pub(super) fn new(key: u64, version: u32, made: Duration, ttl: Duration) -> Self {
+        Self { key, version, made, ttl, bulk: Bulk(if key % 4 == 1 { 9_000 } else { 0 }) }
     }
 }
 
@@ -62,10 +67,20 @@ pub(super) struct Origin {
     rng: Mutex<Rng>,
     /// Whether loads take time.
     slow: bool,
+    long_loads: Mutex<LongLoads>,
     pub(super) failing: AtomicBool,
     running: [AtomicUsize; INSTANCES],
     /// The most loads that one instance has run at once.
     pub(super) peak: AtomicUsize,
+}
+
+/// Loads that outlast the 2 s in which a write must be known everywhere.
+#[derive(Default)]
+struct LongLoads {
+    /// Whether the next load that can be one is to be.
+    wanted: bool,
+    /// When each key last had one.
+    last: HashMap<u64, Duration>,
 }
 
 struct Running<'a>(&'a AtomicUsize);
@@ -85,10 +100,15 @@ impl Origin {
             row_locks: (0..keys).map(|_| tokio::sync::Mutex::new(())).collect(),
             rng: Mutex::new(rng),
             slow,
+            long_loads: Mutex::default(),
             failing: AtomicBool::new(false),
             running: Default::default(),
             peak: AtomicUsize::new(0),
         })
+    }
+
+    pub(super) fn keys(&self) -> u64 {
+        self.row_locks.len() as u64
     }
 
     pub(super) fn state(&self, key: u64) -> State {
@@ -102,22 +122,82 @@ impl Origin {
         row.version
     }
 
-    /// Reads first and waits afterwards, so that writes overtake it.
+    /// Orders one long load, or takes the order back.
+    pub(super) fn want_a_long_load(&self, wanted: bool) {
+        self.long_loads.lock().unwrap().wanted = wanted;
+    }
+
+    pub(super) fn key_for_a_long_load(&self, rng: &mut Rng) -> u64 {
+        let mut long_loads = self.long_loads.lock().unwrap();
+        let mut keys = std::iter::repeat_with(|| rng.u64(..self.keys()));
+        keys.find(|key| self.book_long_load(&mut long_loads, &[*key])).unwrap()
+    }
+
+    /// Only cold keys may have one, since every caller would soon be waiting for a hot key.
+    fn book_long_load(&self, long_loads: &mut LongLoads, keys: &[u64]) -> bool {
+        let now = self.recorder.now();
+        let rested = |key| long_loads.last.get(key).is_none_or(|at| *at + BETWEEN_LONG_LOADS < now);
+        let booked = keys.iter().all(|key| *key >= self.keys() / 4 && rested(key));
+        if booked {
+            long_loads.last.extend(keys.iter().map(|key| (*key, now)));
+        }
+        booked
+    }
+
+    /// The length of this load, if it is the long one that was ordered.
+    fn long_load_of(&self, keys: &[u64]) -> Option<Duration> {
+        let mut long_loads = self.long_loads.lock().unwrap();
+        (long_loads.wanted && self.book_long_load(&mut long_loads, keys)).then(|| {
+            long_loads.wanted = false;
+            ms(self.rng.lock().unwrap().u64(2_500..4_000))
+        })
+    }
+
+    /// The keys that exist, for a Bloom filter. Each of the others is recorded as an absence.
+    pub(super) fn scan(&self, instance: usize) -> impl Stream<Item = io::Result<u64>> + use<> {
+        let start = self.recorder.now();
+        let rows = (0..).zip(self.rows.lock().unwrap().clone());
+        let (present, absent): (Vec<_>, Vec<_>) = rows.partition(|(_, state)| state.exists);
+        let span = self.recorder.since(start);
+        let absence = |(key, State { version, exists, .. })| Load {
+            instance,
+            key,
+            span,
+            version,
+            exists,
+            failure: None,
+        };
+        self.recorder.note(|history| history.scans.extend(absent.into_iter().map(absence)));
+        stream::iter(present.into_iter().map(|(key, _)| Ok(key)))
+    }
+
+    pub(super) async fn load_one(
+        self: Arc<Self>,
+        instance: usize,
+        key: u64,
+        length: Option<Duration>,
+    ) -> io::Result<Option<Row>> {
+        Ok(self.load(instance, vec![key], length).await?.remove(&key))
+    }
+
+    /// Reads first and waits afterwards, so that writes overtake it. With no `length`, luck decides.
     pub(super) async fn load(
         self: Arc<Self>,
         instance: usize,
         keys: Vec<u64>,
+        length: Option<Duration>,
     ) -> io::Result<HashMap<u64, Row>> {
+        let length = length.or_else(|| self.long_load_of(&keys));
         self.peak.fetch_max(self.running[instance].fetch_add(1, SeqCst) + 1, SeqCst);
         let _running = Running(&self.running[instance]);
         let start = self.recorder.now();
         let rows: Vec<_> = keys.into_iter().map(|key| (key, self.state(key))).collect();
         let (latency, failure) = self.luck();
-        if self.slow {
-            tokio::time::sleep(latency).await;
+        if let Some(length) = length.or(self.slow.then_some(latency)) {
+            tokio::time::sleep(length).await;
         }
         let span = self.recorder.since(start);
-        let load = |&(key, State { version, exists }): &(u64, State)| Load {
+        let load = |&(key, State { version, exists, .. }): &(u64, State)| Load {
             instance,
             key,
             span,
@@ -131,7 +211,7 @@ impl Origin {
             Some(ErrorKind::Panicked) => std::panic::resume_unwind(Box::new(())),
             Some(_) => Err(io::Error::other("the origin failed")),
             None => Ok((rows.into_iter().filter(|(_, state)| state.exists))
-                .map(|(key, state)| (key, Row::new(key, state.version, span.end)))
+                .map(|(key, state)| (key, Row::new(key, state.version, span.end, ttl(key))))
                 .collect()),
         }
     }

@@ -48,13 +48,22 @@ pub(super) enum ReadKind {
     Strict,
     /// `get_cached`. It joins no flight, so what it has from Redis was there during the call.
     Peek,
+    Reload,
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Answer {
     Value { row: Row, stale: bool, source: Source },
     Absent,
-    Failed(ErrorKind),
+}
+
+/// A read that failed with the error of one of these keys.
+#[derive(Clone, Debug)]
+pub(super) struct Failure {
+    pub(super) instance: usize,
+    pub(super) keys: Vec<u64>,
+    pub(super) span: Span,
+    pub(super) kind: ErrorKind,
 }
 
 /// A change to rows at the origin, and the call that told the cache.
@@ -73,6 +82,8 @@ pub(super) struct Write {
 pub(super) enum WriteKind {
     Set,
     Invalidate,
+    /// With the invalidation that follows it if it fails or is cancelled.
+    Reload,
     Tag(u64),
     Clear,
 }
@@ -104,6 +115,8 @@ pub(super) enum Cause {
     Unsteady,
     /// Writes that were confirmed in this time may have been lost.
     Failover,
+    /// Only a replica could be reached.
+    NoPrimary,
     /// This process did not get to run.
     Stall,
 }
@@ -122,8 +135,11 @@ pub(super) struct Sample {
 #[derive(Default)]
 pub(super) struct History {
     pub(super) reads: Vec<Read>,
+    pub(super) failures: Vec<Failure>,
     pub(super) writes: Vec<Write>,
     pub(super) loads: Vec<Load>,
+    /// The rows that a Bloom filter's scan found absent.
+    pub(super) scans: Vec<Load>,
     pub(super) troubles: Vec<Trouble>,
     pub(super) samples: Vec<Sample>,
 }

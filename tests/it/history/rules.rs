@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use herdless::Source;
 
-use super::fleet::{JITTER, NEGATIVE_TTL, STALE_WINDOW, STRICT_INSTANCE, ttl};
-use super::record::{Answer, History, Load, Read, ReadKind, Span, Write, WriteKind};
+use super::fleet::{JITTER, NEGATIVE_TTL, STALE_WINDOW, STRICT_INSTANCE, WARM_KEYS, ttl};
+use super::record::{Answer, Failure, History, Load, Read, ReadKind, Span, Write, WriteKind};
 use super::timeline::Timeline;
 use crate::support::ms;
 
@@ -15,6 +15,8 @@ use crate::support::ms;
 const NOTICE: Duration = ms(2_000);
 /// From a loader's return to its flight's end, and the error in an estimate of Redis's clock.
 const SLACK: Duration = ms(300);
+/// The default. A cancelled `reload` may start its load as much later.
+const LOAD_TIMEOUT: Duration = ms(10_000);
 /// No load takes this long, so none that began earlier matters to a read.
 const HORIZON: Duration = ms(20_000);
 
@@ -25,6 +27,9 @@ pub(super) enum Rule {
     FencedRedis,
     PeerWrite,
     NoticeHeard,
+    StaysHeard,
+    OnlyPrimary,
+    Reload,
     Lifetime,
     Strict,
     RightKey,
@@ -41,15 +46,19 @@ struct Violation {
 }
 
 /// A write, with what the timeline says of it.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Settled<'a> {
     write: &'a Write,
     at: Option<Duration>,
 }
 
-/// What the rules need to know of an answer.
+/// What the rules need to know of a row in an answer.
 #[derive(Clone, Copy)]
 struct Seen {
+    instance: usize,
+    key: u64,
+    /// Of the read.
+    span: Span,
     version: u32,
     exists: bool,
     claims_fresh: bool,
@@ -64,6 +73,7 @@ pub(super) struct Verdict<'a> {
     versions: Vec<Vec<usize>>,
     /// For each key, in order of their start.
     loads: Vec<Vec<&'a Load>>,
+    scans: Vec<Vec<&'a Load>>,
     violations: Vec<Violation>,
     /// How often each rule had something to say, which shows that none passes by never applying.
     pub(super) applied: BTreeMap<Rule, u64>,
@@ -81,12 +91,18 @@ impl<'a> Verdict<'a> {
                 assert_eq!(versions[*key as usize].len(), *version as usize);
             }
         }
-        let mut loads = vec![Vec::new(); keys as usize];
-        history.loads.iter().for_each(|load| loads[load.key as usize].push(load));
-        loads.iter_mut().for_each(|loads| loads.sort_by_key(|load| load.span.start));
+        let by_key = |all: &'a [Load]| {
+            let mut loads = vec![Vec::new(); keys as usize];
+            all.iter().for_each(|load| loads[load.key as usize].push(load));
+            loads.iter_mut().for_each(|loads| loads.sort_by_key(|load| load.span.start));
+            loads
+        };
+        let (loads, scans) = (by_key(&history.loads), by_key(&history.scans));
         let (violations, applied) = Default::default();
-        let mut verdict = Self { history, timeline, writes, versions, loads, violations, applied };
+        let mut verdict =
+            Self { history, timeline, writes, versions, loads, scans, violations, applied };
         history.reads.iter().for_each(|read| verdict.judge_read(read));
+        history.failures.iter().for_each(|failure| verdict.judge_failure(failure));
         (0..keys).for_each(|key| verdict.judge_loads(key));
         for write in &history.writes {
             let holds = !matches!(write.outcome, Some(Err(_)));
@@ -119,82 +135,110 @@ impl<'a> Verdict<'a> {
     }
 
     fn judge_read(&mut self, read: &Read) {
-        let seen = match read.answer {
+        let Read { instance, key, span, kind, .. } = *read;
+        let is_strict = matches!(kind, ReadKind::Strict | ReadKind::Reload);
+        let (version, exists, claims_fresh, read_from_redis) = match read.answer {
             Answer::Value { row, stale, source } => {
-                self.require_of(read, Rule::RightKey, row.key == read.key);
-                if read.kind == ReadKind::Strict || read.instance == STRICT_INSTANCE {
+                self.require_of(read, Rule::RightKey, row.key == key);
+                if is_strict || instance == STRICT_INSTANCE {
                     self.require_of(read, Rule::Strict, !stale);
                 }
-                let life = ttl(read.key) + if stale { STALE_WINDOW } else { ms(0) };
-                let expired = self.timeline.exceeds(row.made, read.span.start, life + SLACK);
+                let life = row.ttl + if stale { STALE_WINDOW } else { ms(0) };
+                let expired = self.timeline.exceeds(row.made, span.start, life + SLACK);
                 self.require_of(read, Rule::Lifetime, !expired);
-                let read_from_redis = read.kind == ReadKind::Peek && source == Source::L2;
-                Seen { version: row.version, exists: true, claims_fresh: !stale, read_from_redis }
+                if self.timeline.has_no_primary(instance, span, NOTICE) {
+                    let just_loaded = source == Source::Origin || row.made + SLACK > span.start;
+                    self.require_of(read, Rule::OnlyPrimary, stale || just_loaded);
+                }
+                (row.version, true, !stale, kind == ReadKind::Peek && source == Source::L2)
             }
             Answer::Absent => {
                 // Absence carries no version, so it counts as the newest that it can be.
-                let loads = self.loads_for(read, NEGATIVE_TTL);
-                let absences = loads.filter(|load| !load.exists && load.failure.is_none());
-                let version = absences.map(|load| load.version).max();
+                let version = self.newest_absence(read);
                 self.require_of(read, Rule::Lifetime, version.is_some());
                 let Some(version) = version else { return };
                 // Nor a label: an instance that is cut off keeps it, unless the read is strict.
-                let claims_fresh = read.kind == ReadKind::Strict;
-                Seen { version, exists: false, claims_fresh, read_from_redis: false }
-            }
-            Answer::Failed(kind) => {
-                let explains =
-                    |load: &Load| load.instance == read.instance && load.failure == Some(kind);
-                let explained = self.loads_for(read, ms(0)).any(explains);
-                return self.require_of(read, Rule::NoFailure, explained);
+                (version, false, is_strict, false)
             }
         };
-        self.judge_version(read, seen);
-    }
-
-    /// The loads whose result may have reached the read, if results are kept for `life`.
-    fn loads_for(&self, read: &Read, life: Duration) -> impl Iterator<Item = &'a Load> {
-        let (loads, span) = (&self.loads[read.key as usize], read.span);
-        let begun = &loads[..loads.partition_point(|load| load.span.start <= span.end)];
-        (begun.iter().rev().copied())
-            .take_while(move |load| load.span.start + HORIZON > span.start)
-            .filter(move |load| !self.timeline.exceeds(load.span.end, span.start, life + SLACK))
-    }
-
-    /// No write that is newer than the answer may bind the read.
-    fn judge_version(&mut self, read: &Read, seen: Seen) {
-        let places = &self.versions[read.key as usize];
-        let (older, newer) = places.split_at((seen.version as usize).min(places.len()));
-        let binding = |place: &usize| Some((self.binds(&self.writes[*place], read, seen)?, *place));
-        let mut begun =
-            newer.iter().take_while(|it| self.writes[**it].write.span.start < read.span.start);
-        let (broken, kept) = (begun.find_map(binding), older.last().and_then(binding));
-        if let Some((rule, place)) = broken.or(kept) {
-            let evidence = broken.map(|_| format!("{read:?}\n  after {:?}", self.writes[place]));
-            let (key, at) = (Some(read.key), read.span.end);
-            self.require(rule, broken.is_none(), key, at, || evidence.unwrap_or_default());
+        if kind == ReadKind::Reload {
+            let is_its_load = |load: &Load| {
+                load.span.start >= span.start && (load.version, load.exists) == (version, exists)
+            };
+            let loaded_anew =
+                self.reaching(&self.loads[key as usize], span, ms(0)).any(is_its_load);
+            self.require_of(read, Rule::Reload, loaded_anew);
         }
+        let seen = Seen { instance, key, span, version, exists, claims_fresh, read_from_redis };
+        self.judge_version(seen, read);
+    }
+
+    fn newest_absence(&self, read: &Read) -> Option<u32> {
+        let loads = self.reaching(&self.loads[read.key as usize], read.span, NEGATIVE_TTL);
+        let scans = self.reaching(&self.scans[read.key as usize], read.span, NEGATIVE_TTL);
+        let sources = loads.chain(scans.filter(|scan| scan.instance == read.instance));
+        sources.filter(|it| !it.exists && it.failure.is_none()).map(|it| it.version).max()
+    }
+
+    fn judge_failure(&mut self, failure: &Failure) {
+        let Failure { instance, ref keys, span, kind } = *failure;
+        let loads_of = |key: &u64| self.reaching(&self.loads[*key as usize], span, ms(0));
+        let explained = (keys.iter().flat_map(loads_of))
+            .any(|load| load.instance == instance && load.failure == Some(kind));
+        let key = keys.first().copied();
+        self.require(Rule::NoFailure, explained, key, span.end, || format!("{failure:?}"));
+    }
+
+    /// Those of a key's loads whose result may have reached a read, if results are kept for `life`.
+    fn reaching(
+        &self,
+        loads: &[&'a Load],
+        read: Span,
+        life: Duration,
+    ) -> impl Iterator<Item = &'a Load> {
+        let begun = &loads[..loads.partition_point(|load| load.span.start <= read.end)];
+        (begun.iter().rev().copied())
+            .take_while(move |load| load.span.start + HORIZON > read.start)
+            .filter(move |load| !self.timeline.exceeds(load.span.end, read.start, life + SLACK))
+    }
+
+    fn judge_version(&mut self, seen: Seen, read: &Read) {
+        if let Some((rule, missed)) = self.bound(seen) {
+            let evidence = || format!("{read:?}\n  after {:?}", missed.unwrap());
+            self.require(rule, missed.is_none(), Some(seen.key), seen.span.end, evidence);
+        }
+    }
+
+    /// The rule by which a write binds the read, if one does, and that write if the read missed it.
+    fn bound(&self, seen: Seen) -> Option<(Rule, Option<Settled<'a>>)> {
+        let places = &self.versions[seen.key as usize];
+        let (older, newer) = places.split_at((seen.version as usize).min(places.len()));
+        let missed = (newer.iter().map(|place| self.writes[*place]))
+            .take_while(|it| it.write.span.start < seen.span.start)
+            .find_map(|it| Some((self.binds(it, seen)?, Some(it))));
+        missed.or_else(|| Some((self.binds(self.writes[*older.last()?], seen)?, None)))
     }
 
     /// The rule, if any, by which the read must show this write or a later one.
-    fn binds(&self, settled: &Settled<'_>, read: &Read, seen: Seen) -> Option<Rule> {
-        let (write, start) = (settled.write, read.span.start);
+    fn binds(&self, Settled { write, at }: Settled<'_>, seen: Seen) -> Option<Rule> {
+        let start = seen.span.start;
         if !seen.exists && matches!(write.kind, WriteKind::Tag(_)) {
             return None;
         }
-        if write.instance == read.instance {
+        if write.instance == seen.instance {
             return (write.span.end < start).then_some(Rule::OwnWrite);
         }
-        let at = settled.at.filter(|at| *at < start)?;
-        if seen.read_from_redis {
-            Some(Rule::FencedRedis)
-        } else if !self.timeline.exceeds(at, start, NOTICE) {
-            None
-        } else if seen.claims_fresh {
-            Some(Rule::PeerWrite)
-        } else {
-            let delivery = Span::new(write.span.start, at + NOTICE);
-            self.timeline.is_calm_for(read.instance, delivery).then_some(Rule::NoticeHeard)
+        let is_overdue = |since| self.timeline.exceeds(since, start, NOTICE);
+        let was_calm =
+            |at| self.timeline.is_calm_for(seen.instance, Span::new(write.span.start, at + NOTICE));
+        match at {
+            Some(at) if at < start && seen.read_from_redis => Some(Rule::FencedRedis),
+            Some(at) if is_overdue(at) && seen.claims_fresh => Some(Rule::PeerWrite),
+            Some(at) if is_overdue(at) && was_calm(at) => Some(Rule::NoticeHeard),
+            _ if is_overdue(write.span.end) && self.timeline.has_heard(seen.instance, write) => {
+                Some(Rule::StaysHeard)
+            }
+            _ => None,
         }
     }
 
@@ -202,13 +246,16 @@ impl<'a> Verdict<'a> {
     fn judge_loads(&mut self, key: u64) {
         let loads = self.loads[key as usize].clone();
         let writes = self.writes.iter().filter(|it| it.write.touches(key));
-        let written: Vec<_> = writes
-            .map(|it| Span::new(it.write.span.start, it.at.map_or(Duration::MAX, |at| at + NOTICE)))
-            .collect();
+        let effect = |it: &Settled<'_>| {
+            let lasts = if it.write.kind == WriteKind::Reload { LOAD_TIMEOUT } else { NOTICE };
+            Span::new(it.write.span.start, it.at.map_or(Duration::MAX, |at| at + lasts))
+        };
+        let written: Vec<_> = writes.map(effect).collect();
         for (place, load) in loads.iter().enumerate() {
             let life = if load.exists { ttl(key) } else { NEGATIVE_TTL };
             let young = match load.failure {
                 Some(_) => ms(0),
+                None if WARM_KEYS.contains(&key) => ms(0),
                 None => life.mul_f64((1.0 - JITTER) / 2.0).saturating_sub(SLACK),
             };
             let enough_until = load.span.end + young;

@@ -6,10 +6,14 @@ use herdless::Delivery;
 
 use super::fleet::INSTANCES;
 use super::record::{Cause, History, Sample, Span, Trouble, Write, WriteKind};
+use super::watch::PERIOD;
 use crate::support::ms;
 
 /// Promise 4: a link is back this soon after Redis is.
 pub(super) const RECOVERY: Duration = ms(2_000);
+
+/// An instance whose link stays well for this long after a write was confirmed has had its notice.
+const HEARING: Duration = ms(1_000);
 
 /// Spans, merged and in order.
 struct Spells(Vec<Span>);
@@ -47,8 +51,12 @@ struct Lane<'a> {
     troubled: Spells,
     /// That, with the time to recover, and whatever the instance itself has noticed.
     disturbed: Spells,
+    /// That, without the times whose only flaw is that a later failover lost their writes.
+    deaf: Spells,
     /// Faults of its own link.
     broken: Spells,
+    /// Times in which it could reach only a replica.
+    no_primary: Spells,
 }
 
 pub(super) struct Timeline<'a> {
@@ -65,13 +73,30 @@ impl<'a> Timeline<'a> {
         let lane = |instance| {
             let samples: Vec<_> =
                 history.samples.iter().filter(|it| it.instance == instance).collect();
-            let troubled = spans(&|it| it.instance.is_none_or(|it| it == instance));
+            let concerns = |it: &Trouble| it.instance.is_none_or(|it| it == instance);
+            let troubled = spans(&concerns);
             let noticed = (samples.windows(2))
                 .filter(|pair| pair[1].had_errors || !pair[1].up)
                 .map(|pair| Span::new(pair[0].span.start, pair[1].span.end));
-            let disturbed = troubled.iter().copied().chain(noticed);
+            // A replay invalidates keys, so a recovery lasts until the queue is empty.
+            let with_recovery = |span: Span| {
+                let later =
+                    &samples[samples.partition_point(|it| it.span.end < span.end + RECOVERY)..];
+                let replaying = later.iter().take_while(|it| it.queued_writes > 0).last();
+                Span::new(
+                    span.start,
+                    replaying.map_or(span.end + RECOVERY, |it| it.span.end + PERIOD),
+                )
+            };
+            let disturbed_by = |troubles: Vec<Span>| {
+                troubles.into_iter().chain(noticed.clone()).map(with_recovery).collect()
+            };
             Lane {
-                disturbed: disturbed.map(|span| span.widened(ms(0), RECOVERY)).collect(),
+                disturbed: disturbed_by(troubled.clone()),
+                deaf: disturbed_by(spans(&|it| concerns(it) && it.cause != Cause::Failover)),
+                no_primary: spans(&|it| concerns(it) && it.cause == Cause::NoPrimary)
+                    .into_iter()
+                    .collect(),
                 troubled: troubled.into_iter().collect(),
                 broken: spans(&|it| it.instance == Some(instance)).into_iter().collect(),
                 samples,
@@ -99,6 +124,18 @@ impl<'a> Timeline<'a> {
 
     pub(super) fn is_calm(&self, span: Span) -> bool {
         (0..INSTANCES).all(|instance| self.is_calm_for(instance, span))
+    }
+
+    /// Whether the instance certainly had the notice of this write, whatever became of Redis later.
+    pub(super) fn has_heard(&self, instance: usize, write: &Write) -> bool {
+        write.outcome == Some(Ok(Delivery::Confirmed))
+            && self.lanes[instance].deaf.spare(write.span.widened(ms(0), HEARING))
+    }
+
+    /// Whether the instance could reach only a replica throughout `span`, and for `time` before it.
+    pub(super) fn has_no_primary(&self, instance: usize, span: Span, time: Duration) -> bool {
+        let mut spells = self.lanes[instance].no_primary.within(span);
+        spells.any(|spell| span.end < spell.end && self.exceeds(spell.start, span.start, time))
     }
 
     /// From when Redis certainly has the write, and keeps it. `None` if that was never seen.
@@ -149,7 +186,9 @@ impl Write {
     /// Whether it can make an instance load this key again. A queued tag keeps all keys off Redis.
     pub(super) fn touches(&self, key: u64) -> bool {
         match self.kind {
-            WriteKind::Set | WriteKind::Invalidate => self.rows[0].0 == key,
+            WriteKind::Set | WriteKind::Invalidate | WriteKind::Reload => {
+                self.rows.iter().any(|row| row.0 == key)
+            }
             WriteKind::Tag(tag) => {
                 tag == super::fleet::tag(key) || self.outcome != Some(Ok(Delivery::Confirmed))
             }

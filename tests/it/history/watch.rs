@@ -13,7 +13,7 @@ use super::fleet::{Fleet, INSTANCES};
 use super::record::{Cause, Recorder, Sample};
 use crate::support::ms;
 
-const PERIOD: Duration = ms(50);
+pub(super) const PERIOD: Duration = ms(50);
 /// A server that takes longer is about to miss the command deadline.
 const SLOW: Duration = ms(150);
 

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use herdless::Redis;
 use testbed::{Deployment, Relay, Sentinel, Server};
@@ -21,8 +21,18 @@ const SEPARATORS: [&[u8]; 3] = [b":", b"\r\n:", b"\r\n$5\r\n"];
 /// Five digits each, so a rewritten reply keeps its length.
 type Ports = HashMap<[u8; 5], [u8; 5]>;
 
+/// What an instance's gateways share.
+struct Routes {
+    ports: Ports,
+    /// Where the instance is led in place of any data node.
+    diversion: Mutex<Option<SocketAddr>>,
+}
+
 pub(super) struct Wires {
     pub(super) relays: Vec<Relay>,
+    /// Held for the length of a fault, so that the repair of another does not cut it short.
+    pub(super) turn: tokio::sync::Mutex<()>,
+    routes: Arc<Routes>,
     urls: Vec<String>,
     _gateways: JoinSet<()>,
 }
@@ -35,11 +45,8 @@ impl Wires {
         }
         let relayed: Vec<_> = relays.iter().map(Relay::addr).collect();
         let informants = match deployment {
-            Deployment::Standalone(_) => {
-                return Self { urls: vec![relays[0].url()], relays, _gateways: JoinSet::new() };
-            }
             Deployment::Sentinel(it) => it.sentinels().iter().map(Server::addr).collect(),
-            Deployment::Cluster(_) => relayed.clone(),
+            Deployment::Standalone(_) | Deployment::Cluster(_) => relayed.clone(),
         };
         let mut listeners = Vec::new();
         for _ in &informants {
@@ -47,16 +54,32 @@ impl Wires {
         }
         let doors: Vec<_> = listeners.iter().map(|it| it.local_addr().unwrap()).collect();
         let ways = if matches!(deployment, Deployment::Cluster(_)) { &doors } else { &relayed };
-        let digits = |port: u16| port.to_string().as_bytes().try_into().expect("five digits");
         let ports = deployment.nodes().iter().zip(ways);
-        let ports =
-            Arc::new(ports.map(|(node, way)| (digits(node.port()), digits(way.port()))).collect());
+        let ports = match deployment {
+            Deployment::Standalone(_) => Ports::new(),
+            _ => ports.map(|(node, way)| (digits(node.port()), digits(way.port()))).collect(),
+        };
+        let routes = Arc::new(Routes { ports, diversion: Mutex::default() });
         let gateways = listeners.into_iter().zip(informants);
         Self {
             relays,
             urls: doors.iter().map(|door| format!("redis://{door}")).collect(),
-            _gateways: gateways.map(|(door, to)| gateway(door, to, Arc::clone(&ports))).collect(),
+            _gateways: gateways.map(|(door, to)| gateway(door, to, routes.clone())).collect(),
+            turn: tokio::sync::Mutex::default(),
+            routes,
         }
+    }
+
+    /// From now on the instance's URL, or its sentinels' answers, lead to this server alone.
+    pub(super) fn divert(&self, server: SocketAddr) {
+        *self.routes.diversion.lock().unwrap() = Some(server);
+        self.relays.iter().for_each(|relay| relay.all().disconnect());
+    }
+
+    /// For new connections.
+    pub(super) fn end_diversion(&self) {
+        *self.routes.diversion.lock().unwrap() = None;
+        self.relays.iter().for_each(|relay| relay.all().restore());
     }
 
     /// A link with the default deadlines.
@@ -74,17 +97,23 @@ impl Wires {
     }
 }
 
-async fn gateway(listener: TcpListener, server: SocketAddr, ports: Arc<Ports>) {
+fn digits(port: u16) -> [u8; 5] {
+    port.to_string().as_bytes().try_into().expect("five digits")
+}
+
+async fn gateway(listener: TcpListener, server: SocketAddr, routes: Arc<Routes>) {
     let mut connections = JoinSet::new();
     loop {
         let (client, _) = listener.accept().await.unwrap();
-        connections.spawn(forward(client, server, ports.clone()));
+        // A standalone server announces no address, so its gateway leads the instance astray itself.
+        let diversion = routes.diversion.lock().unwrap().filter(|_| routes.ports.is_empty());
+        connections.spawn(forward(client, diversion.unwrap_or(server), routes.clone()));
         while connections.try_join_next().is_some() {}
     }
 }
 
 /// An address that is split between two reads gets through, which only spares a node some faults.
-async fn forward(mut client: TcpStream, server: SocketAddr, ports: Arc<Ports>) -> io::Result<()> {
+async fn forward(mut client: TcpStream, server: SocketAddr, routes: Arc<Routes>) -> io::Result<()> {
     let mut server = TcpStream::connect(server).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
@@ -93,7 +122,7 @@ async fn forward(mut client: TcpStream, server: SocketAddr, ports: Arc<Ports>) -
     let answer = async {
         let mut buffer = vec![0; 1 << 14];
         while let length @ 1.. = replies.read(&mut buffer).await? {
-            rewrite(&mut buffer[..length], &ports);
+            rewrite(&mut buffer[..length], &routes);
             to_client.write_all(&buffer[..length]).await?;
         }
         Ok(())
@@ -104,14 +133,18 @@ async fn forward(mut client: TcpStream, server: SocketAddr, ports: Arc<Ports>) -
     }
 }
 
-fn rewrite(mut bytes: &mut [u8], ports: &Ports) {
+fn rewrite(mut bytes: &mut [u8], routes: &Routes) {
+    if routes.ports.is_empty() {
+        return;
+    }
+    let diversion = routes.diversion.lock().unwrap().map(|server| digits(server.port()));
     while let Some(at) = bytes.windows(HOST.len()).position(|it| it[3] == b'.' && it == HOST) {
         bytes = &mut bytes[at + HOST.len()..];
         if let Some(separator) = SEPARATORS.iter().find(|it| bytes.starts_with(it))
             && let Some(port) = bytes[separator.len()..].first_chunk_mut()
-            && let Some(other) = ports.get(port)
+            && let Some(other) = routes.ports.get(port)
         {
-            *port = *other;
+            *port = diversion.unwrap_or(*other);
         }
     }
 }

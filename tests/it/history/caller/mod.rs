@@ -1,0 +1,114 @@
+//! A user of one instance, who makes public calls and records what comes of them.
+
+mod read;
+mod write;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use herdless::{Error, LoadingCache};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::calls::Call;
+use super::fleet::{FILTERED_INSTANCE, Fleet, LONG_TTL, STRICT_INSTANCE, WARM_KEYS};
+use super::origin::{Origin, Row};
+use super::record::{Failure, ReadKind, Recorder};
+use crate::support::ms;
+
+pub(super) struct Caller {
+    instance: usize,
+    cache: LoadingCache<u64, Row>,
+    origin: Arc<Origin>,
+    recorder: Arc<Recorder>,
+    strict_switch: Arc<Mutex<()>>,
+}
+
+impl Caller {
+    pub(super) fn new(fleet: &Fleet, instance: usize) -> Self {
+        Self {
+            instance,
+            cache: fleet.caches[instance].clone(),
+            origin: fleet.origin.clone(),
+            recorder: fleet.recorder.clone(),
+            strict_switch: fleet.strict_switch.clone(),
+        }
+    }
+
+    /// Makes one random call.
+    pub(super) async fn call(&self, rng: &mut Rng) {
+        use Call::*;
+        let (call, key) = (Call::pick(rng), self.key(rng));
+        let patience = (rng.u8(..12) == 0).then(|| ms(rng.u64(..4)));
+        match call {
+            Get | GetWith | GetStrict | GetStrictWith | GetCached => {
+                cancel_after(patience, self.read(call, key)).await;
+            }
+            GetMany | GetManyWith | GetEach | GetEachWith => {
+                cancel_after(patience, self.read_batch(call, self.some_keys(rng))).await;
+            }
+            WarmUp => _ = cancel_after(patience, self.warm_up(self.some_keys(rng))).await,
+            KeepWarm => self.cache.keep_warm(warm_key(rng)).unwrap(),
+            KeepWarmEvery => {
+                self.cache.keep_warm_every(warm_key(rng), ms(rng.u64(200..2_000))).unwrap();
+            }
+            StopKeepingWarm => _ = self.cache.stop_keeping_warm(&warm_key(rng)),
+            Set | SetWithTtl | SetMany | Invalidate | InvalidateMany | Announce | Reload
+            | ReloadWith | InvalidateTag | Clear => {
+                self.write(call, key, patience, rng).await;
+                self.read(Get, key).await;
+            }
+            SetStrict => self.read_while_strict(key).await,
+            // `ttl_with` has the last word, so no value may live longer for this.
+            SetTtl => self.cache.set_ttl(LONG_TTL * rng.u32(1..4)).unwrap(),
+            RebuildFilter if self.instance == FILTERED_INSTANCE => {
+                cancel_after(patience, self.cache.rebuild_filter()).await.transpose().unwrap();
+            }
+            RebuildFilter => self.read(Get, key).await,
+        }
+    }
+
+    pub(super) fn stop_all_warming(&self) {
+        for key in WARM_KEYS {
+            self.cache.stop_keeping_warm(&key);
+        }
+    }
+
+    /// The hot keys make the races. The cold ones stay unwritten for long enough to show the result.
+    fn key(&self, rng: &mut Rng) -> u64 {
+        (rng.f64().powi(4) * self.origin.keys() as f64) as u64
+    }
+
+    /// A key may come twice.
+    fn some_keys(&self, rng: &mut Rng) -> Vec<u64> {
+        (0..rng.u8(2..8)).map(|_| self.key(rng)).collect()
+    }
+
+    /// Makes the whole instance strict for the length of one ordinary read.
+    async fn read_while_strict(&self, key: u64) {
+        let Ok(_switch) = self.strict_switch.try_lock() else { return };
+        self.cache.set_strict(true);
+        let start = self.recorder.now();
+        self.note(key, start, ReadKind::Strict, self.cache.get(&key).await);
+        self.cache.set_strict(self.instance == STRICT_INSTANCE);
+    }
+
+    fn note_failure(&self, keys: Vec<u64>, start: Duration, error: &Error) {
+        let span = self.recorder.since(start);
+        let failure = Failure { instance: self.instance, keys, span, kind: error.kind() };
+        self.recorder.note(|history| history.failures.push(failure));
+    }
+}
+
+fn warm_key(rng: &mut Rng) -> u64 {
+    rng.choice(WARM_KEYS).unwrap()
+}
+
+/// The call is polled at least once.
+async fn cancel_after<T>(patience: Option<Duration>, call: impl Future<Output = T>) -> Option<T> {
+    match patience {
+        Some(patience) => timeout(patience, call).await.ok(),
+        None => Some(call.await),
+    }
+}
