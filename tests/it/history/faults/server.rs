@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use testbed::{Deployment, Sentinel, Server, eventually};
 use tokio::time::{sleep, timeout};
 
 use super::Fault::{self, *};
 use super::past_the_bound;
+use crate::history::caller::Caller;
+use crate::history::calls::Call;
 use crate::history::fleet::{Fleet, INSTANCES, NAME};
 use crate::history::record::Cause;
 use crate::support::ms;
@@ -130,9 +134,22 @@ async fn roll_back(primary: &Server, fleet: &Fleet, saved: Duration, rng: &mut R
     steps.exec_async(&mut admin).await.unwrap();
     fleet.recorder.trouble(saved, Cause::Failover, None);
 
-    sleep(past_the_bound(rng)).await;
+    // Once before any heartbeat can have shown the rollback, and once when every write is overdue.
+    tokio::join!(peek_at_cold_keys(fleet), sleep(past_the_bound(rng)));
+    peek_at_cold_keys(fleet).await;
     wires.relays.iter().for_each(|relay| relay.all().restore());
     fleet.recorder.trouble(start, Cause::Fault(Cut), Some(writer));
+}
+
+/// The callers have long since brought the new values of the hot keys into L1.
+async fn peek_at_cold_keys(fleet: &Fleet) {
+    let peek = |instance| async move {
+        let caller = &Caller::new(fleet, instance);
+        stream::iter(10..200)
+            .for_each_concurrent(16, |key| caller.read(Call::GetCached, key))
+            .await;
+    };
+    join_all((0..INSTANCES).map(peek)).await;
 }
 
 async fn demote(primary: &Server, fleet: &Fleet, rng: &mut Rng) {
