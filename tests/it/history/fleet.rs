@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use fastrand::Rng;
-use herdless::{BloomFilter, Cache, LinkState, LoadingCache};
+use herdless::{BloomFilter, Cache, LinkState, LoadingCache, Redis};
 use testbed::{Deployment, eventually};
 use tokio::runtime::Handle;
 
+use super::levels::{Levels, Loaders, UPPER_LEVELS};
 use super::origin::{Origin, Row};
 use super::record::Recorder;
 use super::wires::Wires;
@@ -46,6 +47,8 @@ pub(super) struct Shape {
 
 pub(super) struct Fleet {
     pub(super) caches: Vec<LoadingCache<u64, Row>>,
+    /// Each instance's caches above that one. Empty if there are none.
+    pub(super) levels: Vec<Levels>,
     pub(super) wires: Vec<Wires>,
     pub(super) origin: Arc<Origin>,
     pub(super) recorder: Arc<Recorder>,
@@ -68,9 +71,10 @@ impl Fleet {
             wires.push(Wires::lay(deployment).await);
         }
         let tasks_before = Handle::current().metrics().num_alive_tasks();
-        let build = |(instance, wires): (usize, &Wires)| {
+        let links: Vec<_> = wires.iter().map(|wires| wires.open(deployment)).collect();
+        let build = |(instance, link): (usize, &Redis)| {
             let builder = Cache::builder(NAME)
-                .redis(wires.open(deployment))
+                .redis(link.clone())
                 .ttl(LONG_TTL)
                 .ttl_with(|key, _| ttl(*key))
                 .jitter(JITTER)
@@ -102,9 +106,14 @@ impl Fleet {
             };
             cache.unwrap()
         };
-        let caches = wires.iter().enumerate().map(build).collect();
+        let caches: Vec<_> = links.iter().enumerate().map(build).collect();
+        let build_above = |instance: usize| {
+            let loaders = Loaders { instance, origin: origin.clone(), recorder: recorder.clone() };
+            Levels::on(caches[instance].clone(), &links[instance], loaders)
+        };
+        let levels = (0..INSTANCES).filter(|_| UPPER_LEVELS).map(build_above).collect();
         let strict_switch = Arc::default();
-        let fleet = Self { caches, wires, origin, recorder, strict_switch, tasks_before };
+        let fleet = Self { caches, levels, wires, origin, recorder, strict_switch, tasks_before };
         fleet.until_caught_up().await;
         fleet
     }
@@ -119,14 +128,18 @@ impl Fleet {
             })
             .await;
         }
+        for cache in self.levels.iter().flat_map(Levels::caches) {
+            eventually("an upper level is ready", || async { cache.ready().await.is_ok() }).await;
+        }
     }
 
     /// Drops the caches, and checks that they kept to their limit and have left nothing behind.
     pub(super) async fn disband(self, deployment: &Deployment) {
         let peak = self.origin.peak.load(SeqCst);
         assert!(peak <= MAX_LOADS, "an instance ran {peak} loads at once");
+        assert_idle(self.levels.iter().flat_map(Levels::caches)).await;
         assert_idle(self.caches.iter().map(|cache| &**cache)).await;
-        drop(self.caches);
+        drop((self.caches, self.levels));
         eventually("no connection or task is left", || async {
             self.wires.iter().all(|wires| wires.open_connections() == 0)
                 && Handle::current().metrics().num_alive_tasks() <= self.tasks_before

@@ -8,6 +8,7 @@ mod calls;
 mod coverage;
 mod faults;
 mod fleet;
+mod levels;
 mod origin;
 mod record;
 mod rules;

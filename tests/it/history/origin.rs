@@ -57,6 +57,8 @@ impl Row {
 pub(super) struct State {
     pub(super) version: u32,
     pub(super) exists: bool,
+    /// The latest version in which the row did not exist, or zero.
+    pub(super) last_absent: u32,
 }
 
 pub(super) struct Origin {
@@ -93,7 +95,9 @@ impl Drop for Running<'_> {
 
 impl Origin {
     pub(super) fn new(keys: u64, slow: bool, mut rng: Rng, recorder: Arc<Recorder>) -> Arc<Self> {
-        let rows = (0..keys).map(|_| State { version: 0, exists: rng.u8(..8) > 0 }).collect();
+        let rows = (0..keys)
+            .map(|_| State { version: 0, exists: rng.u8(..8) > 0, last_absent: 0 })
+            .collect();
         Arc::new(Self {
             recorder,
             rows: Mutex::new(rows),
@@ -118,7 +122,9 @@ impl Origin {
     /// Returns the row's new version.
     pub(super) fn write(&self, key: u64, exists: bool) -> u32 {
         let row = &mut self.rows.lock().unwrap()[key as usize];
-        *row = State { version: row.version + 1, exists };
+        let version = row.version + 1;
+        *row =
+            State { version, exists, last_absent: if exists { row.last_absent } else { version } };
         row.version
     }
 

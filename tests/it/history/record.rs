@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use herdless::{Delivery, ErrorKind, Source};
 
+use super::levels::{Built, Level};
 use super::origin::Row;
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +56,21 @@ pub(super) enum ReadKind {
 pub(super) enum Answer {
     Value { row: Row, stale: bool, source: Source },
     Absent,
+}
+
+/// One key's answer from an upper level.
+#[derive(Clone, Debug)]
+pub(super) struct UpperRead {
+    pub(super) instance: usize,
+    pub(super) level: Level,
+    pub(super) key: u64,
+    pub(super) span: Span,
+    pub(super) kind: ReadKind,
+    /// The value, or what an absence implies.
+    pub(super) built: Built,
+    /// `None` for an absence, which has no label.
+    pub(super) stale: Option<bool>,
+    pub(super) from_redis: bool,
 }
 
 /// A read that failed with the error of one of these keys.
@@ -135,6 +151,7 @@ pub(super) struct Sample {
 #[derive(Default)]
 pub(super) struct History {
     pub(super) reads: Vec<Read>,
+    pub(super) upper_reads: Vec<UpperRead>,
     pub(super) failures: Vec<Failure>,
     pub(super) writes: Vec<Write>,
     pub(super) loads: Vec<Load>,

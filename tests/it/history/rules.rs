@@ -7,7 +7,10 @@ use std::time::Duration;
 use herdless::Source;
 
 use super::fleet::{JITTER, NEGATIVE_TTL, STALE_WINDOW, STRICT_INSTANCE, WARM_KEYS, ttl};
-use super::record::{Answer, Failure, History, Load, Read, ReadKind, Span, Write, WriteKind};
+use super::levels::Input;
+use super::record::{
+    Answer, Failure, History, Load, Read, ReadKind, Span, UpperRead, Write, WriteKind,
+};
 use super::timeline::Timeline;
 use crate::support::ms;
 
@@ -30,6 +33,7 @@ pub(super) enum Rule {
     StaysHeard,
     OnlyPrimary,
     Reload,
+    Inputs,
     Lifetime,
     Strict,
     RightKey,
@@ -102,6 +106,7 @@ impl<'a> Verdict<'a> {
         let mut verdict =
             Self { history, timeline, writes, versions, loads, scans, violations, applied };
         history.reads.iter().for_each(|read| verdict.judge_read(read));
+        history.upper_reads.iter().for_each(|read| verdict.judge_upper_read(read));
         history.failures.iter().for_each(|failure| verdict.judge_failure(failure));
         (0..keys).for_each(|key| verdict.judge_loads(key));
         for write in &history.writes {
@@ -171,6 +176,30 @@ impl<'a> Verdict<'a> {
         }
         let seen = Seen { instance, key, span, version, exists, claims_fresh, read_from_redis };
         self.judge_version(seen, read);
+    }
+
+    /// Each row inside the answer is bound as a direct read of it is, but may be past its own TTL.
+    fn judge_upper_read(&mut self, read: &UpperRead) {
+        let UpperRead { instance, span, kind, ref built, .. } = *read;
+        let mut require =
+            |rule, holds| self.require(rule, holds, None, span.end, || format!("{read:?}"));
+        require(Rule::RightKey, (built.level, built.key) == (read.level, read.key));
+        if kind == ReadKind::Strict || instance == STRICT_INSTANCE {
+            require(Rule::Strict, read.stale != Some(true));
+        }
+        if built.from_stale {
+            require(Rule::Inputs, read.stale == Some(true));
+        }
+        let claims_fresh = read.stale.map_or(kind == ReadKind::Strict, |stale| !stale);
+        let read_from_redis = kind == ReadKind::Peek && read.from_redis;
+        for &Input { key, version, exists } in &built.inputs {
+            let seen = Seen { instance, key, span, version, exists, claims_fresh, read_from_redis };
+            if let Some((rule, missed)) = self.bound(seen) {
+                let evidence =
+                    || format!("{rule:?} of row {key} in {read:?}\n  after {:?}", missed.unwrap());
+                self.require(Rule::Inputs, missed.is_none(), Some(key), span.end, evidence);
+            }
+        }
     }
 
     fn newest_absence(&self, read: &Read) -> Option<u32> {

@@ -1,6 +1,7 @@
 //! A user of one instance, who makes public calls and records what comes of them.
 
 mod read;
+mod upper;
 mod write;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use tokio::time::timeout;
 
 use super::calls::Call;
 use super::fleet::{FILTERED_INSTANCE, Fleet, LONG_TTL, STRICT_INSTANCE, WARM_KEYS};
+use super::levels::Levels;
 use super::origin::{Origin, Row};
 use super::record::{Failure, ReadKind, Recorder};
 use crate::support::ms;
@@ -20,6 +22,7 @@ use crate::support::ms;
 pub(super) struct Caller {
     instance: usize,
     cache: LoadingCache<u64, Row>,
+    levels: Option<Levels>,
     origin: Arc<Origin>,
     recorder: Arc<Recorder>,
     strict_switch: Arc<Mutex<()>>,
@@ -30,6 +33,7 @@ impl Caller {
         Self {
             instance,
             cache: fleet.caches[instance].clone(),
+            levels: fleet.levels.get(instance).cloned(),
             origin: fleet.origin.clone(),
             recorder: fleet.recorder.clone(),
             strict_switch: fleet.strict_switch.clone(),
@@ -41,6 +45,12 @@ impl Caller {
         use Call::*;
         let (call, key) = (Call::pick(rng), self.key(rng));
         let patience = (rng.u8(..12) == 0).then(|| ms(rng.u64(..4)));
+        if let Some(levels) = &self.levels
+            && rng.u8(..8) == 0
+        {
+            cancel_after(patience, self.call_above(levels, rng)).await;
+            return;
+        }
         match call {
             Get | GetWith | GetStrict | GetStrictWith | GetCached => {
                 cancel_after(patience, self.read(call, key)).await;
