@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use fastrand::Rng;
-use herdless::{Cache, LinkState, LoadingCache};
+use herdless::{BloomFilter, Cache, LinkState, LoadingCache, Redis};
 use testbed::{Deployment, eventually};
 use tokio::runtime::Handle;
 
+use super::levels::{Levels, Loaders, UPPER_LEVELS};
 use super::origin::{Origin, Row};
 use super::record::Recorder;
 use super::wires::Wires;
@@ -16,12 +17,15 @@ use crate::support::{assert_idle, ms};
 
 pub(super) const NAME: &str = "history";
 pub(super) const INSTANCES: usize = 4;
+pub(super) const FILTERED_INSTANCE: usize = 2;
 pub(super) const STRICT_INSTANCE: usize = 3;
 pub(super) const KEYS_PER_TAG: u64 = 5;
 pub(super) const NEGATIVE_TTL: Duration = ms(4_000);
 pub(super) const STALE_WINDOW: Duration = ms(3_000);
 pub(super) const JITTER: f64 = 0.1;
-const LONG_TTL: Duration = ms(30_000);
+pub(super) const LONG_TTL: Duration = ms(30_000);
+/// The keys that callers keep warm now and then: hot and cold, with either TTL.
+pub(super) const WARM_KEYS: [u64; 6] = [2, 10, 33, 66, 121, 180];
 const MAX_LOADS: usize = 6;
 
 /// Some values expire all the time, and the rest live long enough to show a lost invalidation.
@@ -43,9 +47,13 @@ pub(super) struct Shape {
 
 pub(super) struct Fleet {
     pub(super) caches: Vec<LoadingCache<u64, Row>>,
+    /// Each instance's caches above that one. Empty if there are none.
+    pub(super) levels: Vec<Levels>,
     pub(super) wires: Vec<Wires>,
     pub(super) origin: Arc<Origin>,
     pub(super) recorder: Arc<Recorder>,
+    /// Held by the one caller who has made its instance strict for a while.
+    pub(super) strict_switch: Arc<tokio::sync::Mutex<()>>,
     tasks_before: usize,
 }
 
@@ -63,9 +71,10 @@ impl Fleet {
             wires.push(Wires::lay(deployment).await);
         }
         let tasks_before = Handle::current().metrics().num_alive_tasks();
-        let build = |(instance, wires): (usize, &Wires)| {
+        let links: Vec<_> = wires.iter().map(|wires| wires.open(deployment)).collect();
+        let build = |(instance, link): (usize, &Redis)| {
             let builder = Cache::builder(NAME)
-                .redis(wires.open(deployment))
+                .redis(link.clone())
                 .ttl(LONG_TTL)
                 .ttl_with(|key, _| ttl(*key))
                 .jitter(JITTER)
@@ -78,23 +87,33 @@ impl Fleet {
                 .max_concurrent_loads(MAX_LOADS);
             let builder = match instance {
                 1 => builder.stale_while_revalidate(STALE_WINDOW / 2),
-                2 => builder.l1_ttl(ms(2_500)).soft_timeout(ms(30)),
+                FILTERED_INSTANCE => {
+                    let origin = origin.clone();
+                    let scan = move || origin.scan(instance);
+                    // So a denial is no older than a remembered absence can be.
+                    let filter = BloomFilter::new(shape.keys as usize, 0.01, NEGATIVE_TTL, scan);
+                    builder.l1_ttl(ms(2_500)).soft_timeout(ms(30)).bloom_filter(filter)
+                }
                 STRICT_INSTANCE => builder.strict(),
                 _ => builder,
             };
             let origin = origin.clone();
-            let load = move |keys| origin.clone().load(instance, keys);
-            if instance % 2 == 1 {
-                return builder.build_with_batch_loader(load).unwrap();
-            }
-            let load_one = move |key| {
-                let rows = load(vec![key]);
-                async move { rows.await.map(|mut rows| rows.remove(&key)) }
+            let cache = if instance % 2 == 1 {
+                builder
+                    .build_with_batch_loader(move |keys| origin.clone().load(instance, keys, None))
+            } else {
+                builder.build_with_loader(move |key| origin.clone().load_one(instance, key, None))
             };
-            builder.build_with_loader(load_one).unwrap()
+            cache.unwrap()
         };
-        let caches = wires.iter().enumerate().map(build).collect();
-        let fleet = Self { caches, wires, origin, recorder, tasks_before };
+        let caches: Vec<_> = links.iter().enumerate().map(build).collect();
+        let build_above = |instance: usize| {
+            let loaders = Loaders { instance, origin: origin.clone(), recorder: recorder.clone() };
+            Levels::on(caches[instance].clone(), &links[instance], loaders)
+        };
+        let levels = (0..INSTANCES).filter(|_| UPPER_LEVELS).map(build_above).collect();
+        let strict_switch = Arc::default();
+        let fleet = Self { caches, levels, wires, origin, recorder, strict_switch, tasks_before };
         fleet.until_caught_up().await;
         fleet
     }
@@ -109,14 +128,18 @@ impl Fleet {
             })
             .await;
         }
+        for cache in self.levels.iter().flat_map(Levels::caches) {
+            eventually("an upper level is ready", || async { cache.ready().await.is_ok() }).await;
+        }
     }
 
     /// Drops the caches, and checks that they kept to their limit and have left nothing behind.
     pub(super) async fn disband(self, deployment: &Deployment) {
         let peak = self.origin.peak.load(SeqCst);
         assert!(peak <= MAX_LOADS, "an instance ran {peak} loads at once");
+        assert_idle(self.levels.iter().flat_map(Levels::caches)).await;
         assert_idle(self.caches.iter().map(|cache| &**cache)).await;
-        drop(self.caches);
+        drop((self.caches, self.levels));
         eventually("no connection or task is left", || async {
             self.wires.iter().all(|wires| wires.open_connections() == 0)
                 && Handle::current().metrics().num_alive_tasks() <= self.tasks_before
