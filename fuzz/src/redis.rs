@@ -4,6 +4,9 @@
 #[path = "../../src/redis/envelope.rs"]
 mod envelope;
 #[allow(dead_code)]
+#[path = "../../src/redis/key_format.rs"]
+mod key_format;
+#[allow(dead_code)]
 #[path = "../../src/redis/keys.rs"]
 mod keys;
 #[allow(dead_code)]
@@ -24,7 +27,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::envelope::{Body, Envelope, Kind, TagCounter, Token, Version};
-use self::keys::{KeyFormat, Names};
+use self::key_format::KeyFormat;
+use self::keys::Names;
 use self::link::{Offset, RedisTime};
 use self::notice::Notice;
 use self::values::ValueFormat;

@@ -1,1 +1,0 @@
-//! Keys, values and URLs that could be misread.
