@@ -2,16 +2,19 @@
 //!
 //! | Codec | Feature | Survives a changed type | Use it for |
 //! |---|---|---|---|
-//! | [`MessagePack`] (default) | | yes | any serde type |
+//! | [`MessagePack`] (default) | | yes | nearly any serde type |
 //! | `Json` | `json` | yes | values that people or other languages read |
 //! | `Bincode` | `bincode` | no: needs a schema version | the smallest encoding |
 //! | [`Raw`] | | | bytes that are already encoded |
 //!
 //! The three serde codecs read up to 256 levels of nesting, where each struct, collection, enum and
 //! `Some` is a level, and refuse a length that the payload is too short to hold. What they cannot
-//! read is a counted miss.
+//! read is a counted miss. A value that does not read back as it was written is never stored: see
+//! [`Codec::verify`].
 
 mod bounded;
+mod fingerprint;
+mod round_trip;
 
 use serde::Serialize;
 use serde::de::{DeserializeOwned, DeserializeSeed};
@@ -62,6 +65,19 @@ pub trait Codec<V>: Send + Sync + 'static {
     /// The bytes are not a `V`. The cache counts that, and treats it as a miss.
     fn decode(&self, bytes: &[u8]) -> Result<V, BoxError>;
 
+    /// Checks that `bytes`, which `encode` has just written, give `value` back. By default they
+    /// need only decode. The serde codecs also compare the two values, as far as serde shows them:
+    /// a field under `#[serde(skip)]` or `#[serde(skip_serializing)]` is not seen.
+    ///
+    /// # Errors
+    ///
+    /// Other instances would not read this value. It is not stored in Redis, and the error reaches
+    /// the caller of `set`, so it should not quote the value.
+    fn verify(&self, value: &V, bytes: &[u8]) -> Result<(), BoxError> {
+        let _ = value;
+        self.decode(bytes).map(drop).map_err(round_trip::unreadable)
+    }
+
     /// True if a changed type can be misread with no error. The builder then insists on a
     /// [schema version](crate::Builder::schema_version).
     fn needs_schema_version(&self) -> bool {
@@ -70,7 +86,7 @@ pub trait Codec<V>: Send + Sync + 'static {
 }
 
 /// The default codec: MessagePack with named fields, which survives added, removed and reordered
-/// fields. Like JSON, it reads `Some(None)` back as `None`.
+/// fields. Like JSON, it cannot tell `Some(None)` from `None`, so that value is refused.
 ///
 /// ```
 /// # use herdless::{Cache, Redis, codec::MessagePack};
@@ -98,10 +114,14 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for MessagePack {
         let mut reader = rmp_serde::Deserializer::from_read_ref(bytes).with_human_readable();
         Ok(Budget::of(bytes).seed().deserialize(&mut reader)?)
     }
+
+    fn verify(&self, value: &V, bytes: &[u8]) -> Result<(), BoxError> {
+        round_trip::check(value, || self.decode(bytes))
+    }
 }
 
-/// JSON. Arrays and objects nest up to 127 deep. It writes NaN, the infinities and `Some(None)` as
-/// `null`, which an `Option` reads back as `None`.
+/// JSON. Arrays and objects nest up to 127 deep. It has only `null` for NaN, the infinities and
+/// `Some(None)`, so a value that holds one is refused.
 ///
 /// ```
 /// # use herdless::{Cache, Redis, codec::Json};
@@ -128,6 +148,10 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Json {
         let value = Budget::of(bytes).seed().deserialize(&mut reader)?;
         reader.end()?;
         Ok(value)
+    }
+
+    fn verify(&self, value: &V, bytes: &[u8]) -> Result<(), BoxError> {
+        round_trip::check(value, || self.decode(bytes))
     }
 }
 
@@ -164,6 +188,10 @@ impl<V: Serialize + DeserializeOwned> Codec<V> for Bincode {
         }
     }
 
+    fn verify(&self, value: &V, bytes: &[u8]) -> Result<(), BoxError> {
+        round_trip::check(value, || self.decode(bytes))
+    }
+
     fn needs_schema_version(&self) -> bool {
         true
     }
@@ -192,5 +220,9 @@ impl<V: AsRef<[u8]> + From<Vec<u8>>> Codec<V> for Raw {
 
     fn decode(&self, bytes: &[u8]) -> Result<V, BoxError> {
         Ok(bytes.to_vec().into())
+    }
+
+    fn verify(&self, _: &V, _: &[u8]) -> Result<(), BoxError> {
+        Ok(())
     }
 }

@@ -60,6 +60,8 @@ impl<V: 'static> ValueFormat<V> {
                 self.max_size
             )));
         }
+        catch_panic("the codec", || self.codec.verify(value, &payload))?
+            .map_err(|cause| invalid(format!("cannot be shared: {cause}")))?;
         let compressed = self
             .compress_above
             .filter(|threshold| payload.len() > *threshold)

@@ -227,7 +227,12 @@ async fn a_value_that_redis_cannot_take_fails_a_set_but_reaches_a_loaders_caller
     }
     assert_eq!(a.stats().encode_failures, 4);
 
-    a.set(2, "panic to read".to_owned()).await.unwrap();
+    let unreadable = a.set(2, "panic to read".to_owned()).await;
+    assert_eq!(unreadable.unwrap_err().kind(), ErrorKind::Panicked);
+    a.set(2, "panic to rea_".to_owned()).await.unwrap();
+    let mut entry: Vec<u8> = server.run(&["GET", "herdless:test:2"]).await;
+    *entry.last_mut().unwrap() = b'd';
+    store(&server, "herdless:test:2", &entry).await;
     assert_eq!(read(&b, 2, &"new".to_owned()).await, ("new".to_owned(), Source::Origin));
     assert_eq!(b.stats().decode_failures, 1);
     assert_idle([&a, &b]).await;
