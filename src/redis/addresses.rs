@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::keys::{Address, KeyFormat};
+use super::key_format::KeyFormat;
+use super::keys::Address;
 use super::namespace::Namespace;
 use super::replay::Target;
 use crate::error::Error;

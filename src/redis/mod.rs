@@ -9,6 +9,7 @@ mod commit;
 mod entry;
 mod envelope;
 mod handle;
+mod key_format;
 mod keys;
 mod lease;
 mod link;
@@ -31,7 +32,7 @@ mod write;
 
 pub(crate) use self::entry::RedisEntry;
 pub use self::handle::{Redis, RedisBuilder};
-pub(crate) use self::keys::KeyFormat;
+pub(crate) use self::key_format::KeyFormat;
 pub use self::link::Credentials;
 pub(crate) use self::link::ShardId;
 pub(crate) use self::options::RedisOptions;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::handle::Redis;
-use super::keys::KeyFormat;
+use super::key_format::KeyFormat;
 use super::lease::MAX_LEASE;
 use crate::codec::Codec;
 use crate::error::Error;
