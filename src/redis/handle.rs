@@ -305,11 +305,8 @@ impl RedisBuilder {
         let dialer = self.dialer(&urls)?;
         let mut to_sentinels = dialer.clone();
         to_sentinels.credentials = self.sentinel_credentials.clone().or(to_sentinels.credentials);
-        let sentinels = super::link::sentinel::Sentinels {
-            service,
-            endpoints: urls.endpoints,
-            dialer: to_sentinels,
-        };
+        let sentinels =
+            super::link::sentinel::Sentinels::new(service, urls.endpoints, to_sentinels);
         self.finish(Topology::Sentinel(sentinels), dialer, urls.database)
     }
 
@@ -347,17 +344,17 @@ impl RedisBuilder {
             "key_prefix",
             "holds a brace, which would put every key on one shard",
         )?;
-        let settings = Settings { topology, dialer, database, key_prefix, command_timeout };
-        Ok(Redis(Arc::new(Link::new(settings))))
+        let settings =
+            Settings { mode: topology.mode(), dialer, database, key_prefix, command_timeout };
+        Ok(Redis(Arc::new(Link::new(topology, settings))))
     }
 }
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Settings { topology, key_prefix, .. } = self.0.settings();
         f.debug_struct("Redis")
-            .field("topology", topology)
-            .field("key_prefix", key_prefix)
+            .field("topology", self.0.topology())
+            .field("key_prefix", &self.0.key_prefix())
             .finish_non_exhaustive()
     }
 }

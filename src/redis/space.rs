@@ -275,10 +275,6 @@ impl Subscriber for Space {
         &self.names.channel
     }
 
-    fn anchor(&self) -> &Bytes {
-        &self.names.register
-    }
-
     fn message(&self, message: &[u8]) {
         // A notice that cannot be read may have invalidated anything.
         let Some(notice) = Notice::parse(message) else { return self.gap() };

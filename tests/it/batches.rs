@@ -243,7 +243,7 @@ async fn an_invalidation_beats_its_own_key_of_a_batch_and_no_other() {
         let a = table.serve(shared(&relay.url())).await;
         let b = table.serve(shared(&server.url())).await;
         if notice_lost {
-            relay.drop_messages();
+            relay.drop_notices();
         }
         table.origin.write(2, None);
         table.origin.hold_next(3);

@@ -1,6 +1,5 @@
-//! Redis Cluster: the slot of a key, and keeping the layout current.
+//! Redis Cluster: keeping the layout current.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -8,52 +7,44 @@ use futures_util::future::{join_all, select_ok};
 use redis::{Value, cmd, from_redis_value_ref};
 
 use super::dial::{Connection, Endpoint, within};
-use super::fault::Fault;
-use super::hello::{Mode, vet};
-use super::net::{Layout, Net};
+use super::fault::{Fault, unavailable};
+use super::layout::Layout;
+use super::router::Router;
+use super::server::{Mode, check_mode};
 
-const SLOTS: u16 = 16_384;
 const POLL_HEALTHY: Duration = Duration::from_secs(1);
 const POLL_TROUBLED: Duration = Duration::from_millis(200);
 /// Keeps redirections from setting the rate of look-ups.
-const REST: Duration = Duration::from_millis(25);
+const MIN_PAUSE: Duration = Duration::from_millis(25);
 /// A node that is cut off from the others keeps an old layout, so several are asked.
-const WITNESSES: usize = 3;
-
-/// Our keys hold no braces, so there is no hash tag to look for.
-pub(super) fn slot(key: &[u8]) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(key) % SLOTS
-}
+const PRIMARIES_ASKED: usize = 3;
 
 struct Report {
-    layout: Layout,
+    layout: Layout<Endpoint>,
     /// Replicas too, which are the way back in if every primary is replaced.
     members: Vec<Endpoint>,
 }
 
-pub(super) async fn follow(net: &Arc<Net>, seeds: &[Endpoint]) {
+pub(super) async fn follow(router: &Router, seeds: &[Endpoint]) {
     let mut members = Vec::new();
     loop {
-        let report = match ask_primaries(net).await {
+        let report = match ask_primaries(router).await {
             Some(report) => Ok(report),
             None => {
-                ask_anyone(
-                    net,
-                    seeds.iter().chain(members.iter().filter(|member| !seeds.contains(member))),
-                )
-                .await
+                let others = members.iter().filter(|member| !seeds.contains(member));
+                ask_anyone(router, seeds.iter().chain(others)).await
             }
         };
         match report {
             Ok(report) => {
                 members = report.members;
-                net.install(report.layout);
+                router.set_layout(&report.layout);
             }
-            Err(fault) => net.report(fault.error),
+            Err(fault) => router.lookup_failed(fault.error),
         }
-        tokio::time::sleep(REST).await;
-        if net.all_primaries_answer() {
-            let _ = tokio::time::timeout(POLL_HEALTHY, net.outdated.notified()).await;
+        tokio::time::sleep(MIN_PAUSE).await;
+        if router.all_primaries_answer() {
+            let _ = tokio::time::timeout(POLL_HEALTHY, router.layout_requested()).await;
         } else {
             tokio::time::sleep(POLL_TROUBLED).await;
         }
@@ -61,12 +52,13 @@ pub(super) async fn follow(net: &Arc<Net>, seeds: &[Endpoint]) {
 }
 
 /// The layout that most of a few connected primaries agree on.
-async fn ask_primaries(net: &Net) -> Option<Report> {
-    let mut witnesses: Vec<_> =
-        net.primaries().into_iter().filter_map(|node| Some((node.session().ok()?, node))).collect();
-    fastrand::shuffle(&mut witnesses);
-    let asks = witnesses.iter().take(WITNESSES).map(|(session, node)| {
-        within(net.settings.command_timeout, ask(&session.connection, &node.endpoint))
+async fn ask_primaries(router: &Router) -> Option<Report> {
+    let layout = router.layout();
+    let mut connected: Vec<_> =
+        layout.primaries().iter().filter_map(|node| Some((node.session().ok()?, node))).collect();
+    fastrand::shuffle(&mut connected);
+    let asks = connected.iter().take(PRIMARIES_ASKED).map(|(session, node)| {
+        within(router.settings().command_timeout, ask(session.connection(), node.endpoint()))
     });
     let mut reports: Vec<_> = join_all(asks).await.into_iter().flatten().collect();
     let votes = |index: &usize| {
@@ -78,18 +70,18 @@ async fn ask_primaries(net: &Net) -> Option<Report> {
 
 /// There is at least one seed.
 async fn ask_anyone(
-    net: &Net,
+    router: &Router,
     endpoints: impl Iterator<Item = &Endpoint>,
 ) -> Result<Report, Fault> {
-    let asks: Vec<_> = endpoints.map(|endpoint| dial_and_ask(net, endpoint).boxed()).collect();
-    within(net.settings.connect_timeout(), async { Ok(select_ok(asks).await?.0) }).await
+    let asks: Vec<_> = endpoints.map(|endpoint| dial_and_ask(router, endpoint).boxed()).collect();
+    within(router.settings().connect_timeout(), async { Ok(select_ok(asks).await?.0) }).await
 }
 
-async fn dial_and_ask(net: &Net, endpoint: &Endpoint) -> Result<Report, Fault> {
-    let connection = net.settings.dialer.dial(endpoint, None).await?;
-    let (vetted, report) =
-        tokio::join!(vet(&connection, Mode::Cluster), ask(&connection, endpoint));
-    vetted.and(report)
+async fn dial_and_ask(router: &Router, endpoint: &Endpoint) -> Result<Report, Fault> {
+    let connection = router.settings().dialer.dial(endpoint, None).await?;
+    let (hello, report) =
+        tokio::join!(check_mode(&connection, Mode::Cluster), ask(&connection, endpoint));
+    hello.and(report)
 }
 
 async fn ask(connection: &Connection, asked: &Endpoint) -> Result<Report, Fault> {
@@ -108,15 +100,14 @@ async fn ask(connection: &Connection, asked: &Endpoint) -> Result<Report, Fault>
         )),
         _ => None,
     };
-    let mut layout: Layout =
+    let owners: Vec<_> =
         ranges.iter().map(owner).collect::<Option<_>>().ok_or_else(Fault::garbled)?;
-    if layout.is_empty() {
-        return Err(Fault::refusal(super::fault::unavailable("Cluster has no slots assigned")));
+    if owners.is_empty() {
+        return Err(Fault::refusal(unavailable("Cluster has no slots assigned")));
     }
-    layout.sort_by_key(|(slots, _)| *slots.start());
     let mut members: Vec<_> =
         ranges.iter().flat_map(|range| &range[2..]).filter_map(endpoint).collect();
     members.sort();
     members.dedup();
-    Ok(Report { layout, members })
+    Ok(Report { layout: Layout::new(owners), members })
 }

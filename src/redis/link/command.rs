@@ -7,7 +7,7 @@ use bytes::Bytes;
 use redis::{Cmd, FromRedisValue, Pipeline, RedisWrite, ToRedisArgs, Value};
 
 use super::fault::Fault;
-use super::node::ReplicationId;
+use super::server::ReplicationId;
 
 /// Lua takes about a nanosecond for each byte of an argument. From here on, staging costs less.
 const STAGE_FROM: usize = 8 << 10;
@@ -16,7 +16,7 @@ const STAGED_FOR: Duration = Duration::from_secs(1);
 
 pub(in crate::redis) struct Script {
     /// This script's bit in a connection's record of those that it has sent.
-    pub(super) bit: u32,
+    bit: u32,
     source: &'static str,
     sha: String,
 }
@@ -28,16 +28,17 @@ impl Script {
 }
 
 pub(in crate::redis) struct Command {
-    pub(super) verb: Verb,
-    pub(super) key: Bytes,
+    verb: Verb,
+    key: Bytes,
     args: Vec<Arg>,
     /// The key under which the last argument can be staged, if it is large.
     stage: Option<Vec<u8>>,
+    checks_history: bool,
 }
 
 /// The command that goes just before, whose reply does not matter.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Preamble {
+pub(super) enum Setup {
     /// For a command that follows an ASK redirection.
     Asking,
     /// Puts a script's last argument under a key of its own: see `lua/store.lua`.
@@ -45,14 +46,14 @@ pub(super) enum Preamble {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Verb {
+enum Verb {
     Native(&'static str),
     Script(&'static Script),
 }
 
 /// How a script is named to the server.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Spelling {
+pub(super) enum ScriptBy {
     Hash,
     Source,
 }
@@ -64,16 +65,15 @@ pub(in crate::redis) enum Arg {
 
 impl Command {
     pub(in crate::redis) fn native(name: &'static str, key: &Bytes) -> Self {
-        Self { verb: Verb::Native(name), key: key.clone(), args: Vec::new(), stage: None }
+        Self::new(Verb::Native(name), key, Vec::new())
     }
 
     pub(in crate::redis) fn script(script: &'static Script, key: &Bytes) -> Self {
-        Self {
-            verb: Verb::Script(script),
-            key: key.clone(),
-            args: Vec::with_capacity(6),
-            stage: None,
-        }
+        Self::new(Verb::Script(script), key, Vec::with_capacity(6))
+    }
+
+    fn new(verb: Verb, key: &Bytes, args: Vec<Arg>) -> Self {
+        Self { verb, key: key.clone(), args, stage: None, checks_history: false }
     }
 
     pub(in crate::redis) fn arg(mut self, arg: impl Into<Arg>) -> Self {
@@ -83,7 +83,7 @@ impl Command {
 
     /// Its reply counts only if the server still has the connection's replication id.
     pub(in crate::redis) fn checking_history(self) -> Self {
-        self
+        Self { checks_history: true, ..self }
     }
 
     /// A script's last argument, which is staged if it is large. No other command, from any
@@ -94,6 +94,19 @@ impl Command {
         Self { stage: (bytes.len() >= STAGE_FROM).then(|| stage(&self.key)), ..self }.arg(bytes)
     }
 
+    pub(super) fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    pub(super) fn checks_history(&self) -> bool {
+        self.checks_history
+    }
+
+    pub(super) fn script_bit(&self) -> Option<u32> {
+        let Verb::Script(script) = self.verb else { return None };
+        Some(script.bit)
+    }
+
     pub(super) fn can_stage(&self) -> bool {
         self.stage.is_some()
     }
@@ -101,17 +114,17 @@ impl Command {
     pub(super) fn add_to(
         &self,
         pipeline: &mut Pipeline,
-        spelling: Spelling,
-        preamble: Option<Preamble>,
+        script_by: ScriptBy,
+        setup: Option<Setup>,
     ) {
         let (mut args, mut stage) = (&self.args[..], None);
-        match (preamble, &self.stage, args) {
-            (Some(Preamble::Staging), Some(key), [rest @ .., value]) => {
+        match (setup, &self.stage, args) {
+            (Some(Setup::Staging), Some(key), [rest @ .., value]) => {
                 let expiry = Arg::from(STAGED_FOR);
                 pipeline.cmd("SET").arg(key).arg(value).arg("PX").arg(expiry);
                 (args, stage) = (rest, Some(key));
             }
-            (Some(Preamble::Asking), ..) => {
+            (Some(Setup::Asking), ..) => {
                 pipeline.cmd("ASKING");
             }
             _ => {}
@@ -119,10 +132,10 @@ impl Command {
         let size = 48 + self.key.len() + args.iter().map(Arg::most_bytes).sum::<usize>();
         let mut cmd = Cmd::with_capacity(args.len() + 4, size);
         let keys = 1 + stage.iter().len();
-        match (self.verb, spelling) {
+        match (self.verb, script_by) {
             (Verb::Native(name), _) => cmd.arg(name),
-            (Verb::Script(script), Spelling::Hash) => cmd.arg("EVALSHA").arg(&script.sha).arg(keys),
-            (Verb::Script(script), Spelling::Source) => {
+            (Verb::Script(script), ScriptBy::Hash) => cmd.arg("EVALSHA").arg(&script.sha).arg(keys),
+            (Verb::Script(script), ScriptBy::Source) => {
                 cmd.arg("EVAL").arg(script.source).arg(keys)
             }
         };

@@ -1,18 +1,32 @@
 //! Until when a subscriber is known to hear of writes, for each primary.
 
+use std::time::Duration;
+
+use super::layout::Layout;
 use crate::clock::Time;
 
+/// How long an answered heartbeat counts, from the moment that it was sent.
+pub(in crate::redis) const LIVENESS: Duration = Duration::from_millis(1800);
+
 #[derive(Clone)]
-pub(in crate::redis) struct Coverage(pub(super) Time);
+pub(in crate::redis) struct Coverage {
+    until: Layout<Time>,
+    everywhere: Time,
+}
 
 impl Coverage {
+    pub(super) fn new(until: Layout<Time>) -> Self {
+        let everywhere = until.primaries().iter().copied().min().unwrap_or(Time::LONG_AGO);
+        Self { until, everywhere }
+    }
+
     /// Until then, a write on any primary would be heard.
     pub(in crate::redis) fn everywhere(&self) -> Time {
-        self.0
+        self.everywhere
     }
 
     /// Until then, a write of this Redis key would be heard.
-    pub(in crate::redis) fn of(&self, _key: &[u8]) -> Time {
-        self.0
+    pub(in crate::redis) fn of(&self, key: &[u8]) -> Time {
+        self.until.owner(key).copied().unwrap_or(Time::LONG_AGO)
     }
 }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use redis::aio::MultiplexedConnection;
 use redis::{
-    AsyncConnectionConfig, Cmd, FromRedisValue, ProtocolVersion, PushInfo, RedisConnectionInfo,
+    AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, ProtocolVersion, PushInfo,
+    RedisConnectionInfo, Value,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -25,6 +27,16 @@ pub(in crate::redis) enum Endpoint {
     Tcp(String, u16),
     #[cfg(unix)]
     Unix(std::path::PathBuf),
+}
+
+impl Endpoint {
+    /// A node that this one names. An empty host means "the host that you reached me at".
+    pub(super) fn neighbour(&self, host: &str, port: u16) -> Self {
+        match self {
+            Self::Tcp(own, _) if host.is_empty() => Self::Tcp(own.clone(), port),
+            _ => Self::Tcp(host.to_owned(), port),
+        }
+    }
 }
 
 impl fmt::Debug for Endpoint {
@@ -49,10 +61,10 @@ pub(in crate::redis) struct Dialer {
 
 /// Closed when dropped.
 pub(super) struct Connection {
-    pub(super) client: MultiplexedConnection,
+    client: MultiplexedConnection,
     driver: AbortOnDropHandle<()>,
     closed: CancellationToken,
-    pub(super) lag: Arc<Lag>,
+    lag: Arc<Lag>,
 }
 
 impl Dialer {
@@ -131,6 +143,21 @@ impl Connection {
 
     pub(super) async fn ask<T: FromRedisValue>(&self, cmd: &Cmd) -> Result<T, Fault> {
         Ok(cmd.query_async(&mut self.client.clone()).await?)
+    }
+
+    /// One value for each command, which may be the server's error.
+    pub(super) async fn send(&self, pipeline: &Pipeline) -> Result<Vec<Value>, Fault> {
+        Ok(self.client.clone().send_packed_commands(pipeline, 0, pipeline.len()).await?)
+    }
+
+    /// Waits for `reply` until the deadline, not counting time in which this connection's task
+    /// was kept from running.
+    pub(super) fn allow<F: Future>(
+        &self,
+        deadline: Instant,
+        reply: F,
+    ) -> impl Future<Output = Option<F::Output>> {
+        self.lag.allow(deadline, reply)
     }
 
     /// Fails every command that is still waiting on it.

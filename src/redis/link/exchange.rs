@@ -4,199 +4,153 @@
 //! script, or for a slot that has moved. A script with a staged value is sent again, unstaged,
 //! after most other errors; those scripts can run twice without harm.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use futures_util::future::join_all;
 use redis::{Pipeline, ServerError, Value};
 use tokio::time::{Instant, timeout_at};
 
-use super::command::{Command, Preamble, Reply, Spelling, Verb};
-use super::dial::Endpoint;
+use super::command::{Command, Reply, ScriptBy, Setup};
 use super::fault::Fault;
-use super::net::Net;
-use super::node::{Node, Session};
-use crate::clock::Time;
+use super::node::Node;
+use super::router::Router;
+use super::server::Mode;
+use super::session::Session;
 
 /// Enough for MOVED, ASK and NOSCRIPT in turn, with a slot that moves on meanwhile.
 const MAX_ROUNDS: usize = 6;
-/// Staging that fails has sent its value twice, and the cause may last: a full server, say.
-const STAGING_PAUSE: Duration = Duration::from_secs(60);
 
 /// One sending of the command at `index`.
 #[derive(Clone, Copy)]
 struct Attempt {
     index: usize,
-    spelling: Spelling,
-    preamble: Option<Preamble>,
+    script_by: ScriptBy,
+    setup: Option<Setup>,
 }
 
-type Parcels = Vec<(Arc<Node>, Vec<Attempt>)>;
+/// The attempts of one round, by node.
+type Batches = Vec<(Arc<Node>, Vec<Attempt>)>;
 
-fn address(parcels: &mut Parcels, node: Arc<Node>, attempt: Attempt) {
-    match parcels.iter_mut().find(|(addressee, _)| Arc::ptr_eq(addressee, &node)) {
+fn add(batches: &mut Batches, node: Arc<Node>, attempt: Attempt) {
+    match batches.iter_mut().find(|(other, _)| Arc::ptr_eq(other, &node)) {
         Some((_, attempts)) => attempts.push(attempt),
-        None => parcels.push((node, vec![attempt])),
+        None => batches.push((node, vec![attempt])),
     }
 }
 
-impl Attempt {
-    fn first(commands: &[Command], index: usize) -> Self {
-        let command = &commands[index];
+/// One reply for each command, in order.
+pub(super) async fn run(
+    router: &Router,
+    commands: &[Command],
+    deadline: Instant,
+) -> Vec<Result<Reply, Fault>> {
+    let mut replies: Vec<_> = commands.iter().map(|_| None).collect();
+    let mut batches = Batches::new();
+    for (index, command) in commands.iter().enumerate() {
         // If staging fails it is sent again, which must not put it after a later write of its key.
         let stages = command.can_stage()
-            && commands[index + 1..].iter().all(|later| later.key != command.key);
-        Self { index, spelling: Spelling::Hash, preamble: stages.then_some(Preamble::Staging) }
+            && commands[index + 1..].iter().all(|later| later.key() != command.key());
+        let attempt =
+            Attempt { index, script_by: ScriptBy::Hash, setup: stages.then_some(Setup::Staging) };
+        match router.owner(command.key()) {
+            Ok(node) => add(&mut batches, node, attempt),
+            Err(fault) => replies[index] = Some(Err(fault)),
+        }
     }
+    for _ in 0..MAX_ROUNDS {
+        let mut sent = std::mem::take(&mut batches);
+        let sends = sent
+            .iter_mut()
+            .map(|(node, attempts)| send(router, node, attempts, commands, deadline));
+        let results = join_all(sends).await;
+        for ((node, attempts), result) in sent.iter().zip(results) {
+            let (session, values) = match result {
+                Ok(answered) => answered,
+                Err(fault) => {
+                    attempts.iter().for_each(|it| replies[it.index] = Some(Err(fault.clone())));
+                    continue;
+                }
+            };
+            let (mut values, lineage) = (values.into_iter(), session.identity().replication_id());
+            for attempt in attempts {
+                // The reply to a setup command is skipped.
+                let value = values.nth(attempt.setup.iter().len());
+                if let Some(Value::ServerError(error)) = &value
+                    && let Some((node, again)) = retry(router, node, &session, *attempt, error)
+                {
+                    add(&mut batches, node, again);
+                }
+                replies[attempt.index] =
+                    Some(Fault::check(value).map(|value| Reply { value, lineage }));
+            }
+        }
+        if batches.is_empty() {
+            break;
+        }
+    }
+    replies.into_iter().map(|reply| reply.unwrap_or_else(|| Err(Fault::garbled()))).collect()
 }
 
-impl Net {
-    pub(super) async fn run(
-        self: &Arc<Self>,
-        commands: &[Command],
-        deadline: Instant,
-    ) -> Vec<Result<Reply, Fault>> {
-        let mut replies: Vec<_> = commands.iter().map(|_| None).collect();
-        let mut parcels = Parcels::new();
-        for (index, command) in commands.iter().enumerate() {
-            match self.owner(&command.key) {
-                Ok(node) => address(&mut parcels, node, Attempt::first(commands, index)),
-                Err(fault) => replies[index] = Some(Err(fault)),
-            }
+/// Leaves each attempt as it was in fact sent.
+async fn send(
+    router: &Router,
+    node: &Node,
+    attempts: &mut [Attempt],
+    commands: &[Command],
+    deadline: Instant,
+) -> Result<(Arc<Session>, Vec<Value>), Fault> {
+    // A node that is importing its first slot is in no layout yet, so it is never announced.
+    let importing = attempts.iter().all(|attempt| attempt.setup == Some(Setup::Asking));
+    let usable = async {
+        let session = node.first_session().await?;
+        if !importing {
+            router.until_announced(session.identity().replication_id()).await;
         }
-        for _ in 0..MAX_ROUNDS {
-            let mut sent = std::mem::take(&mut parcels);
-            let sends = sent
-                .iter_mut()
-                .map(|(node, attempts)| self.send(node, attempts, commands, deadline));
-            let results = join_all(sends).await;
-            for ((node, attempts), result) in sent.iter().zip(results) {
-                match result {
-                    Ok((session, values)) => {
-                        for (attempt, value) in attempts.iter().zip(values) {
-                            let reply = self.receive(node, &session, *attempt, value, &mut parcels);
-                            replies[attempt.index] = Some(reply);
-                        }
-                    }
-                    Err(fault) => {
-                        for attempt in attempts {
-                            replies[attempt.index] = Some(Err(fault.clone()));
-                        }
-                    }
-                }
-            }
-            if parcels.is_empty() {
-                break;
-            }
+        Ok::<_, Fault>(session)
+    };
+    let session = timeout_at(deadline, usable).await.map_err(|_| Fault::timeout())??;
+    let (mut pipeline, mut checks_history) = (Pipeline::with_capacity(attempts.len()), false);
+    for Attempt { index, script_by, setup } in attempts {
+        let command = &commands[*index];
+        // The first use of a script on a connection sends its source, which saves a round trip.
+        if command.script_bit().is_some_and(|bit| session.first_use(bit)) {
+            *script_by = ScriptBy::Source;
         }
-        replies.into_iter().map(|reply| reply.unwrap_or_else(|| Err(Fault::garbled()))).collect()
+        setup.take_if(|it| *it == Setup::Staging && !session.may_stage());
+        command.add_to(&mut pipeline, *script_by, *setup);
+        checks_history |= command.checks_history();
     }
-
-    /// One value for each attempt.
-    async fn send(
-        &self,
-        node: &Node,
-        attempts: &mut [Attempt],
-        commands: &[Command],
-        deadline: Instant,
-    ) -> Result<(Arc<Session>, Vec<Value>), Fault> {
-        // A node that is importing its first slot is in no layout yet.
-        let asking = |attempt: &Attempt| attempt.preamble == Some(Preamble::Asking);
-        if !node.introduced.load(Ordering::Acquire) && !attempts.iter().all(asking) {
-            let introduced = timeout_at(deadline, self.until_introduced(node));
-            introduced.await.map_err(|_| Fault::timeout())?;
-        }
-        let session = match node.session() {
-            Err(_) if node.is_connecting() => {
-                timeout_at(deadline, node.first_session()).await.map_err(|_| Fault::timeout())??
-            }
-            session => session?,
-        };
-        let pipeline = session.pipeline(attempts, commands);
-        let mut client = session.connection.client.clone();
-        let replies = pin!(client.send_packed_commands(&pipeline, 0, pipeline.len()));
-        let Some(values) = session.connection.lag.allow(deadline, replies).await else {
-            session.probe.notify_one();
-            return Err(Fault::timeout());
-        };
-        let mut values = values?;
-        if values.len() > attempts.len() {
-            let mut all = values.into_iter();
-            let own_value = |attempt: &Attempt| all.nth(attempt.preamble.iter().len());
-            values = attempts.iter().filter_map(own_value).collect();
-        }
-        Ok((session, values))
-    }
-
-    /// The reply so far. A command that can be sent again is added to `next`.
-    fn receive(
-        self: &Arc<Self>,
-        node: &Arc<Node>,
-        session: &Session,
-        attempt: Attempt,
-        value: Value,
-        next: &mut Parcels,
-    ) -> Result<Reply, Fault> {
-        let Value::ServerError(error) = value else {
-            return Ok(Reply { value, lineage: session.lineage });
-        };
-        match error.code() {
-            "NOSCRIPT" => {
-                address(next, node.clone(), Attempt { spelling: Spelling::Source, ..attempt });
-            }
-            code @ ("MOVED" | "ASK") if self.settings.topology.is_cluster() => {
-                let preamble = (code == "ASK").then_some(Preamble::Asking);
-                if preamble.is_none() {
-                    self.outdated.notify_one();
-                }
-                if let Some(endpoint) = node.endpoint.redirected(&error) {
-                    address(next, self.redirect(endpoint), Attempt { preamble, ..attempt });
-                }
-            }
-            "READONLY" => session.demoted.store(true, Ordering::Relaxed),
-            _ if attempt.preamble == Some(Preamble::Staging) => {
-                session.stages_from.set(Time::now() + STAGING_PAUSE);
-                address(next, node.clone(), Attempt { preamble: None, ..attempt });
-            }
-            _ => {}
-        }
-        Err(Fault::from(&error))
-    }
+    let values = session.send(pipeline, checks_history, deadline).await?;
+    Ok((session, values))
 }
 
-impl Session {
-    /// Leaves each attempt as it is in fact sent.
-    fn pipeline(&self, attempts: &mut [Attempt], commands: &[Command]) -> Pipeline {
-        let mut pipeline = Pipeline::with_capacity(attempts.len());
-        for Attempt { index, spelling, preamble } in attempts {
-            let command = &commands[*index];
-            // The first use of a script on a connection sends its source, which saves a round trip.
-            if let Verb::Script(script) = command.verb
-                && self.scripts.load(Ordering::Relaxed) & script.bit == 0
-            {
-                self.scripts.fetch_or(script.bit, Ordering::Relaxed);
-                *spelling = Spelling::Source;
+/// Where and how to send a refused command again, if that can help.
+fn retry(
+    router: &Router,
+    node: &Arc<Node>,
+    session: &Session,
+    attempt: Attempt,
+    error: &ServerError,
+) -> Option<(Arc<Node>, Attempt)> {
+    match error.code() {
+        "NOSCRIPT" => Some((node.clone(), Attempt { script_by: ScriptBy::Source, ..attempt })),
+        code @ ("MOVED" | "ASK") if router.settings().mode == Mode::Cluster => {
+            let setup = (code == "ASK").then_some(Setup::Asking);
+            if setup.is_none() {
+                router.request_layout();
             }
-            preamble.take_if(|it| *it == Preamble::Staging && Time::now() < self.stages_from.get());
-            command.add_to(&mut pipeline, *spelling, *preamble);
+            let (host, port) = error.details()?.split_once(' ')?.1.rsplit_once(':')?;
+            let endpoint = node.endpoint().neighbour(host, port.parse().ok()?);
+            Some((router.redirect(&endpoint), Attempt { setup, ..attempt }))
         }
-        pipeline
-    }
-}
-
-impl Endpoint {
-    /// A node that this one names. An empty host means "the host that you reached me at".
-    pub(super) fn neighbour(&self, host: &str, port: u16) -> Self {
-        match self {
-            Self::Tcp(own, _) if host.is_empty() => Self::Tcp(own.clone(), port),
-            _ => Self::Tcp(host.to_owned(), port),
+        "READONLY" => {
+            session.end(Fault::replica());
+            None
         }
-    }
-
-    fn redirected(&self, redirection: &ServerError) -> Option<Self> {
-        let (host, port) = redirection.details()?.split_once(' ')?.1.rsplit_once(':')?;
-        Some(self.neighbour(host, port.parse().ok()?))
+        _ if attempt.setup == Some(Setup::Staging) => {
+            session.pause_staging();
+            Some((node.clone(), Attempt { setup: None, ..attempt }))
+        }
+        _ => None,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use redis::{RedisError, ServerError};
+use redis::{RedisError, Value};
 
 use crate::error::{Error, ErrorKind};
 
@@ -37,7 +37,30 @@ impl Fault {
     }
 
     pub(in crate::redis) fn timeout() -> Self {
-        Self { class: Class::Unanswered, error: unavailable("did not answer in time") }
+        Self::unanswered("did not answer in time")
+    }
+
+    pub(super) fn unanswered(problem: impl std::fmt::Display) -> Self {
+        Self { class: Class::Unanswered, error: unavailable(problem) }
+    }
+
+    pub(super) fn replica() -> Self {
+        Self::unanswered("is a replica, and only a primary is used")
+    }
+
+    /// For a command that was on its way when `cause` ended its connection.
+    pub(super) fn cut_short(cause: &Self) -> Self {
+        Self { class: Class::Unanswered, error: cause.error.clone() }
+    }
+
+    /// Turns a reply that is missing, or is an error, into a fault.
+    pub(super) fn check(reply: Option<Value>) -> Result<Value, Self> {
+        match reply.ok_or_else(Self::garbled)? {
+            Value::ServerError(error) => {
+                Err(Self::from_server(error.code(), error.details().unwrap_or_default()))
+            }
+            value => Ok(value),
+        }
     }
 
     pub(in crate::redis) fn garbled() -> Self {
@@ -77,12 +100,6 @@ impl Fault {
     }
 }
 
-impl From<&ServerError> for Fault {
-    fn from(error: &ServerError) -> Self {
-        Self::from_server(error.code(), error.details().unwrap_or_default())
-    }
-}
-
 impl From<RedisError> for Fault {
     fn from(error: RedisError) -> Self {
         match error.code() {
@@ -93,15 +110,11 @@ impl From<RedisError> for Fault {
                 ))
             }
             Some(code) => Self::from_server(code, error.detail().unwrap_or_default()),
-            None if error.is_io_error() => Self {
-                class: Class::Unanswered,
-                error: unavailable(format_args!("connection failed: {error}")),
-            },
+            None if error.is_io_error() => {
+                Self::unanswered(format_args!("connection failed: {error}"))
+            }
             // A parser's message may quote the bytes that it was given.
-            None => Self {
-                class: Class::Unanswered,
-                error: unavailable(format_args!("connection failed: {}", error.category())),
-            },
+            None => Self::unanswered(format_args!("connection failed: {}", error.category())),
         }
     }
 }

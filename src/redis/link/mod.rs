@@ -1,8 +1,9 @@
-//! The link: connections, routing, the subscription and the heartbeat, for any topology.
+//! The link: connections, routing, subscriptions and heartbeats, for any topology.
 //!
-//! Every topology is a set of primaries that own slots: one that owns them all, or a cluster's.
-//! Each has a [node](node) with one connection for commands, its own breaker and its own clock.
-//! One [subscription](subscription) carries the notices of every cache on the link.
+//! Every topology is a [`layout`] of primaries: one that owns every slot, or a cluster's. The
+//! [`router`] has a [`node`] for each, which keeps a [`session`] open for commands and a
+//! [`subscription`] for the notices of every cache. An [`exchange`] sends commands to their nodes,
+//! and [`subscribers`] tells the caches what was heard, and until when they can rely on that.
 
 #[cfg(feature = "cluster")]
 mod cluster;
@@ -10,17 +11,23 @@ mod command;
 mod coverage;
 pub(super) mod credentials;
 pub(super) mod dial;
+mod duplicates;
 mod exchange;
 mod fault;
-mod hello;
 mod lag;
-mod net;
+mod layout;
 mod node;
 mod offset;
+mod router;
 #[cfg(feature = "sentinel")]
 pub(super) mod sentinel;
+mod server;
+mod session;
+mod settings;
 mod subscribers;
 mod subscription;
+#[cfg(all(test, feature = "cluster", feature = "tls"))]
+mod tests;
 #[cfg(feature = "tls")]
 pub(super) mod tls;
 pub(super) mod url;
@@ -33,38 +40,32 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 pub(super) use self::command::{Command, Reply, Script};
-pub(super) use self::coverage::Coverage;
+pub(super) use self::coverage::{Coverage, LIVENESS};
 pub use self::credentials::Credentials;
-use self::dial::{Dialer, Endpoint};
+use self::dial::Endpoint;
 pub(super) use self::fault::Fault;
-use self::net::Net;
-pub(super) use self::node::ReplicationId;
+use self::layout::Layout;
 pub(super) use self::offset::{Offset, RedisTime};
+use self::router::Router;
+pub(super) use self::server::{Mode, ReplicationId};
+pub(super) use self::settings::{Settings, heartbeat};
 pub(super) use self::subscribers::Subscriber;
 use self::subscribers::Subscribers;
 use crate::clock::deadline_after;
 use crate::daemon::Daemon;
-use crate::policy::backoff;
 
 pub(super) struct Link {
+    topology: Arc<Topology>,
     settings: Arc<Settings>,
     subscribers: Arc<Subscribers>,
-    supervisor: Daemon<Arc<Net>>,
-    /// Keeps the last listener's leaving from stopping a run that a new one has just found going.
-    door: Mutex<()>,
+    router: Daemon<Arc<Router>>,
+    /// Keeps the last subscriber, as it leaves, from stopping a router that a new one relies on.
+    attaching: Mutex<()>,
 }
 
 /// Tells whether two keys have the same primary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct ShardId(usize);
-
-pub(super) struct Settings {
-    pub(super) topology: Topology,
-    pub(super) dialer: Dialer,
-    pub(super) database: i64,
-    pub(super) key_prefix: String,
-    pub(super) command_timeout: Duration,
-}
 
 #[derive(Debug)]
 pub(super) enum Topology {
@@ -76,101 +77,99 @@ pub(super) enum Topology {
 }
 
 impl Topology {
-    fn is_cluster(&self) -> bool {
+    /// What its primaries say that they are.
+    pub(super) fn mode(&self) -> Mode {
         match self {
             #[cfg(feature = "cluster")]
-            Self::Cluster(_) => true,
-            _ => false,
+            Self::Cluster(_) => Mode::Cluster,
+            _ => Mode::Standalone,
+        }
+    }
+
+    /// Keeps the router's layout current.
+    async fn follow(&self, router: &Router) {
+        match self {
+            Self::Standalone(endpoint) => router.set_layout(&Layout::single(endpoint.clone())),
+            #[cfg(feature = "sentinel")]
+            Self::Sentinel(sentinels) => sentinels.follow(router).await,
+            #[cfg(feature = "cluster")]
+            Self::Cluster(seeds) => cluster::follow(router, seeds).await,
         }
     }
 }
 
-impl Settings {
-    fn connect_timeout(&self) -> Duration {
-        (5 * self.command_timeout).max(Duration::from_secs(1))
-    }
-}
-
-/// The time to the next heartbeat. Its jitter keeps instances from beating in step.
-pub(super) fn heartbeat() -> Duration {
-    Duration::from_millis(fastrand::u64(400..=600))
-}
-
-/// The pauses between attempts to connect: from 10 ms to at most half a second.
-fn reconnect_pauses() -> impl Iterator<Item = Duration> {
-    backoff(Duration::from_millis(10), Duration::from_millis(250))
-}
-
 impl Link {
-    pub(super) fn new(settings: Settings) -> Self {
-        let (subscribers, door) = Default::default();
-        Self { settings: Arc::new(settings), subscribers, supervisor: Daemon::new(), door }
+    pub(super) fn new(topology: Topology, settings: Settings) -> Self {
+        let (subscribers, attaching) = Default::default();
+        let (topology, settings) = (Arc::new(topology), Arc::new(settings));
+        Self { topology, settings, subscribers, router: Daemon::new(), attaching }
     }
 
     pub(super) fn start(&self, runtime: &Handle) {
-        let start = || {
+        self.router.ensure(runtime, || {
             self.subscribers.restarted();
-            let net = Net::new(self.settings.clone(), self.subscribers.clone());
-            (net.clone(), net.supervise())
-        };
-        self.supervisor.ensure(runtime, start);
+            let router = Arc::new(Router::new(self.settings.clone(), self.subscribers.clone()));
+            let topology = self.topology.clone();
+            (router.clone(), async move {
+                tokio::join!(topology.follow(&router), router.keep_subscribers_informed());
+            })
+        });
     }
 
-    pub(super) fn attach(&self, listener: &Arc<dyn Subscriber>) {
-        let _door = self.door.lock();
-        self.subscribers.add(listener);
+    pub(super) fn attach(&self, subscriber: &Arc<dyn Subscriber>) {
+        let _attaching = self.attaching.lock();
+        self.subscribers.add(subscriber);
     }
 
-    /// The connections close with the last listener, and open again for a new one.
-    pub(super) fn detach(&self, listener: &dyn Subscriber) {
-        let _door = self.door.lock();
-        if self.subscribers.remove(listener) == 0 {
-            self.supervisor.stop();
+    /// The connections close with the last subscriber, and open again for a new one.
+    pub(super) fn detach(&self, subscriber: &dyn Subscriber) {
+        let _attaching = self.attaching.lock();
+        if !self.subscribers.remove(Some(subscriber)) {
+            self.router.stop();
         }
     }
 
     /// Sends the commands within one command deadline. One reply for each, in order.
     pub(super) async fn run(&self, commands: &[Command]) -> Vec<Result<Reply, Fault>> {
-        match self.supervisor.current() {
-            Some(net) => net.run(commands, self.deadline()).await,
+        match self.router.current() {
+            Some(router) => exchange::run(&router, commands, self.deadline()).await,
             None => commands.iter().map(|_| Err(Fault::not_connected())).collect(),
         }
     }
 
     /// The clock of the primary that owns `key`, or why that primary cannot be used.
     pub(super) fn offset(&self, key: &[u8]) -> Result<Offset, Fault> {
-        let net = self.supervisor.current().ok_or_else(Fault::not_connected)?;
-        Ok(net.owner(key)?.session()?.offset())
+        self.router.current().ok_or_else(Fault::not_connected)?.owner(key)?.offset()
     }
 
-    /// The history that `key`'s primary had when it was last reached.
+    /// The history of `key`'s primary, as the subscribers were last told. They may call this from
+    /// any of their methods; in `primaries_changed` it is already the new one.
     pub(super) fn replication_id(&self, key: &[u8]) -> Option<ReplicationId> {
-        self.supervisor.current()?.owner(key).ok()?.lineage.load()
+        self.subscribers.replication_id(key)
     }
 
-    pub(super) fn settings(&self) -> &Settings {
-        &self.settings
+    pub(super) fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     pub(super) fn is_cluster(&self) -> bool {
-        self.settings.topology.is_cluster()
+        self.settings.mode == Mode::Cluster
     }
 
     /// The default outside a cluster, and for a key that has no known owner.
     pub(super) fn shard(&self, key: &[u8]) -> ShardId {
-        let net = self.is_cluster().then(|| self.supervisor.current()).flatten();
-        let owner = net.and_then(|net| net.owner(key).ok());
+        let router = self.is_cluster().then(|| self.router.current()).flatten();
+        let owner = router.and_then(|router| router.owner(key).ok());
         ShardId(owner.map_or(0, |node| Arc::as_ptr(&node).addr()))
     }
 
     pub(super) fn any_primary_answers(&self) -> bool {
-        self.supervisor
-            .current()
-            .is_some_and(|net| net.primaries().iter().any(|node| node.session().is_ok()))
+        let layout = self.router.current().map(|router| router.layout()).unwrap_or_default();
+        layout.primaries().iter().any(|node| node.session().is_ok())
     }
 
     pub(super) fn all_primaries_answer(&self) -> bool {
-        self.supervisor.current().is_some_and(|net| net.all_primaries_answer())
+        self.router.current().is_some_and(|router| router.all_primaries_answer())
     }
 
     pub(super) fn deadline(&self) -> Instant {

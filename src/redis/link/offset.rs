@@ -6,6 +6,8 @@ use crate::clock::Time;
 
 /// Two honest clocks drift apart by less than one part in this many.
 const DRIFT: u32 = 2_000;
+/// A peer may go on stamping by the old clock for this long after we have noticed a step.
+const PEERS_NOTICE_WITHIN: Duration = Duration::from_secs(2);
 
 /// Microseconds since 1970, by Redis's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,21 +25,59 @@ impl RedisTime {
 pub(in crate::redis) struct Offset {
     least: i64,
     most: i64,
+    /// The earlier ones merged into one, and the latest.
+    steps_back: [Option<StepBack>; 2],
+}
+
+/// Redis's clock went back, or entries moved to a primary whose clock is behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct StepBack {
+    /// The old clock stamped no entry later than this.
+    last_stamp: RedisTime,
+    /// The old clock's upper bound.
+    most: i64,
+}
+
+impl StepBack {
+    fn merged(self, other: Self) -> Self {
+        Self { last_stamp: self.last_stamp.max(other.last_stamp), most: self.most.max(other.most) }
+    }
 }
 
 impl Offset {
     /// From a reading of `TIME` that was made between `sent` and `received`.
     pub(super) fn measured(sent: Time, reading: RedisTime, received: Time) -> Self {
         let minus = |time: Time| reading.0.saturating_sub(time.0 / 1000);
-        Self { least: minus(received).saturating_sub(1), most: minus(sent).saturating_add(1) }
+        let (least, most) = (minus(received).saturating_sub(1), minus(sent).saturating_add(1));
+        Self { least, most, steps_back: [None; 2] }
     }
 
     /// A slow reply gives wide bounds, so the old ones still count unless a clock has stepped.
-    pub(super) fn narrowed(self, age: Duration, new: Self) -> Self {
-        let drift = (age / DRIFT).as_micros().try_into().unwrap_or(i64::MAX);
+    pub(super) fn narrowed(self, measured: Time, new: Self, now: Time) -> Self {
+        let drift = (now.since(measured) / DRIFT).as_micros().try_into().unwrap_or(i64::MAX);
         let least = self.least.saturating_sub(drift).max(new.least);
         let most = self.most.saturating_add(drift).min(new.most);
-        if least <= most { Self { least, most } } else { new }
+        if least <= most { Self { least, most, ..self } } else { new.following(self, now) }
+    }
+
+    /// These bounds, for a server that may hold entries which were stamped by the `old` clock.
+    pub(super) fn following(mut self, old: Self, now: Time) -> Self {
+        let last_stamp = RedisTime(((now + PEERS_NOTICE_WITHIN).0 / 1000).saturating_add(old.most));
+        let step = (self.most < old.least).then_some(StepBack { last_stamp, most: old.most });
+        for step in old.steps_back.into_iter().chain([step]).flatten() {
+            let known = self.steps_back.into_iter().flatten();
+            if known.clone().all(|known| known.merged(step) != known) {
+                self.steps_back = [known.reduce(StepBack::merged), Some(step)];
+            }
+        }
+        self
+    }
+
+    /// The bounds by which to convert an entry's deadlines. If it may have been stamped before
+    /// the clock went back, they are the old clock's, or it would gain that much life.
+    pub(in crate::redis) fn for_entry(self, loaded_at: RedisTime) -> Self {
+        let steps = self.steps_back.into_iter().flatten().filter(|it| loaded_at <= it.last_stamp);
+        Self { most: steps.map(|step| step.most).fold(self.most, i64::max), ..self }
     }
 
     pub(in crate::redis) fn to_redis(self, time: Time) -> RedisTime {
@@ -116,7 +156,7 @@ mod tests {
                 let age = pause + out + back;
                 ahead += age * parts_per_million / 1_000_000;
                 let new = Trip(now + pause, out, back).measure(ahead);
-                offset = offset.narrowed(Duration::from_nanos(age as u64), new);
+                offset = offset.narrowed(Time(now), new, Time(now + age));
                 now += age;
                 prop_assert!(new.least <= offset.least && offset.most <= new.most);
                 prop_assert!((offset.least * 1000..=offset.most * 1000).contains(&ahead));
@@ -130,15 +170,56 @@ mod tests {
             step in prop_oneof![-3_600 * SECOND..-5 * SECOND, 5 * SECOND..3_600 * SECOND],
         ) {
             let new = new.measure(ahead + step);
-            prop_assert_eq!(old.measure(ahead).narrowed(Duration::from_secs(1), new), new);
+            let believed = old.measure(ahead).narrowed(Time(0), new, Time(SECOND));
+            prop_assert_eq!((believed.least, believed.most), (new.least, new.most));
         }
 
         #[test]
-        fn no_reading_overflows(times in any::<[i64; 4]>(), age in any::<Duration>()) {
+        fn no_entry_gains_life_from_any_series_of_steps_and_failovers(
+            mut ahead in ahead(),
+            changes in prop::collection::vec(
+                (SECOND..600 * SECOND, -3_600..3_600_i64, any::<bool>(), 0..SECOND / 10),
+                1..8,
+            ),
+        ) {
+            let (mut now, mut entries) = (0, Vec::new());
+            let mut offset = Trip(now, 0, 0).measure(ahead);
+            for (pause, step_seconds, fails_over, leg) in changes {
+                let measured = Time(now);
+                now += pause;
+                // The second is from a peer that notices the step a second after we do.
+                entries.extend([now, now + SECOND].map(|at| (Time(at), reading(Time(at), ahead))));
+                ahead += step_seconds * 5 * SECOND;
+                let new = Trip(now, leg, leg).measure(ahead);
+                now += 2 * leg;
+                offset = match fails_over {
+                    true => new.following(offset, Time(now)),
+                    false => offset.narrowed(measured, new, Time(now)),
+                };
+                for (loaded, stamp) in &entries {
+                    prop_assert!(offset.for_entry(*stamp).to_local(*stamp) <= *loaded);
+                }
+            }
+        }
+
+        #[test]
+        fn entries_lose_no_life_once_the_clock_has_made_up_its_step(
+            ahead in ahead(),
+            step in 5 * SECOND..3_600 * SECOND,
+        ) {
+            let new = Trip(0, 0, 0).measure(ahead - step);
+            let offset = new.following(Trip(0, 0, 0).measure(ahead), Time(0));
+            let stamp = reading(Time(step + 3 * SECOND), ahead - step);
+            prop_assert_eq!(offset.for_entry(stamp).to_local(stamp), new.to_local(stamp));
+        }
+
+        #[test]
+        fn no_reading_overflows(times in any::<[i64; 4]>(), (then, now) in any::<(i64, i64)>()) {
             let offset = Offset::measured(Time(times[0]), RedisTime(times[1]), Time(times[2]));
-            let offset = offset.narrowed(age, Offset::default()).narrowed(age, offset);
+            let (then, now) = (Time(then), Time(now));
+            let offset = offset.narrowed(then, Offset::default(), now).narrowed(then, offset, now);
             offset.to_redis(Time(times[3])).millis();
-            offset.to_local(RedisTime(times[3]));
+            offset.for_entry(RedisTime(times[0])).to_local(RedisTime(times[3]));
         }
     }
 }

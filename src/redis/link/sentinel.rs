@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -14,38 +13,45 @@ use redis::cmd;
 
 use super::dial::{Connection, Dialer, Endpoint, within};
 use super::fault::{Fault, unavailable};
-use super::hello::{Mode, vet};
-use super::net::Net;
+use super::layout::Layout;
+use super::router::Router;
+use super::server::{Mode, check_mode};
 use crate::error::ErrorKind;
 
 const POLL: Duration = Duration::from_millis(250);
 
 pub(in crate::redis) struct Sentinels {
-    pub(in crate::redis) service: String,
-    pub(in crate::redis) endpoints: Vec<Endpoint>,
-    pub(in crate::redis) dialer: Dialer,
+    service: String,
+    endpoints: Vec<Endpoint>,
+    dialer: Dialer,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Opinion {
+struct Answer {
     epoch: u64,
     primary: Endpoint,
 }
 
 impl Sentinels {
-    pub(super) async fn follow(&self, net: &Arc<Net>) {
+    pub(in crate::redis) fn new(service: String, endpoints: Vec<Endpoint>, dialer: Dialer) -> Self {
+        Self { service, endpoints, dialer }
+    }
+
+    pub(super) async fn follow(&self, router: &Router) {
         // `None` until that sentinel has been tried.
-        let opinions = &Mutex::new(vec![None::<Result<Opinion, Fault>>; self.endpoints.len()]);
+        let answers = &Mutex::new(vec![None::<Result<Answer, Fault>>; self.endpoints.len()]);
         let poll = |(index, endpoint)| async move {
             let mut connection = None;
             loop {
-                let opinion =
-                    within(net.settings.connect_timeout(), self.ask(endpoint, &mut connection))
-                        .await;
+                let answer = within(
+                    router.settings().connect_timeout(),
+                    self.ask(endpoint, &mut connection),
+                )
+                .await;
                 {
-                    let mut opinions = opinions.lock();
-                    opinions[index] = Some(opinion);
-                    decide(net, &opinions);
+                    let mut answers = answers.lock();
+                    answers[index] = Some(answer);
+                    decide(router, &answers);
                 }
                 tokio::time::sleep(POLL).await;
             }
@@ -58,12 +64,12 @@ impl Sentinels {
         &self,
         endpoint: &Endpoint,
         kept: &mut Option<Connection>,
-    ) -> Result<Opinion, Fault> {
+    ) -> Result<Answer, Fault> {
         let connection = match kept.take() {
             Some(connection) => connection,
             None => self.dial(endpoint).await?,
         };
-        // The epoch is read first: during a failover it must not vouch for the old address.
+        // The epoch is read first: during a failover the new one must not be paired with the old address.
         let state: HashMap<String, String> = connection
             .ask(cmd("SENTINEL").arg("MASTER").arg(&self.service))
             .await
@@ -82,14 +88,14 @@ impl Sentinels {
             .ask(cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(&self.service))
             .await?;
         *kept = Some(connection);
-        Ok(Opinion { epoch, primary: endpoint.neighbour(&host, port) })
+        Ok(Answer { epoch, primary: endpoint.neighbour(&host, port) })
     }
 
     /// Sentinels often have no password where the servers have one, and then refuse any.
     async fn dial(&self, endpoint: &Endpoint) -> Result<Connection, Fault> {
         let dial = async |dialer: &Dialer| {
             let connection = dialer.dial(endpoint, None).await?;
-            vet(&connection, Mode::Sentinel).await.map(|_| connection)
+            check_mode(&connection, Mode::Sentinel).await.map(|_| connection)
         };
         let denied = |fault: &Fault| fault.error.kind() == ErrorKind::RedisDenied;
         match dial(&self.dialer).await {
@@ -104,16 +110,16 @@ impl Sentinels {
     }
 }
 
-fn decide(net: &Arc<Net>, opinions: &[Option<Result<Opinion, Fault>>]) {
-    let answers = || opinions.iter().flatten();
-    if let Some(best) = answers().flatten().max() {
-        net.install_sole(best.primary.clone());
-    } else if opinions.iter().all(Option::is_some)
-        && let Some(fault) = answers()
+fn decide(router: &Router, answers: &[Option<Result<Answer, Fault>>]) {
+    let received = || answers.iter().flatten();
+    if let Some(best) = received().flatten().max() {
+        router.set_layout(&Layout::single(best.primary.clone()));
+    } else if answers.iter().all(Option::is_some)
+        && let Some(fault) = received()
             .filter_map(|answer| answer.as_ref().err())
             .max_by_key(|fault| fault.is_refusal())
     {
-        net.report(fault.error.clone());
+        router.lookup_failed(fault.error.clone());
     }
 }
 

@@ -1,197 +1,197 @@
-//! The one connection that carries every cache's notices.
+//! The connection that carries every cache's notices from one primary.
 //!
-//! Notices are handled inside the connection's task, in order with its replies. So once a `PING`
-//! is answered, every notice published before it was sent has been applied, and listeners may
-//! trust their entries for [`LIVENESS`] from the moment of sending.
+//! Each heartbeat checks that the server is the primary that the commands go to, and publishes a
+//! message to itself. Messages are handled in order, inside the connection's task. So once that
+//! message is back, every notice published before it was sent has been applied, and subscribers
+//! may trust their entries for [`LIVENESS`] from the moment of sending.
 
-use std::sync::{Arc, LazyLock, Weak};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use foldhash::HashMap;
-use parking_lot::Mutex;
-use redis::{PushInfo, PushKind, Value};
+use redis::{Pipeline, PushInfo, PushKind, Value};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use super::dial::{Connection, within};
-use super::fault::{Fault, unavailable};
-use super::net::Net;
-use super::node::{Node, Session};
-use super::subscribers::Subscriber;
-use super::{heartbeat, reconnect_pauses};
+use super::coverage::LIVENESS;
+use super::dial::{Connection, Endpoint, within};
+use super::fault::Fault;
+use super::server::{Identity, Mode};
+use super::session::Session;
+use super::settings::{Settings, heartbeat, keep_redialling};
+use super::subscribers::{Channels, Subscribers, SubscriptionState};
 use crate::clock::{Time, deadline_after};
 use crate::error::Error;
 
-const LIVENESS: Duration = Duration::from_millis(1800);
+/// How long heartbeats make do with `PING` after their own channel was refused.
+const ECHO_RETRY: Duration = Duration::from_secs(30);
 
-/// The listeners of each channel, held weakly, or the link would keep its own caches alive.
-type Channels = HashMap<Bytes, Arc<Vec<Weak<dyn Subscriber>>>>;
-/// Those that are heard on this connection.
-type Hearers = Mutex<Channels>;
+/// Subscribes for as long as the session's primary owns slots, and reports each change of state.
+pub(super) async fn keep_subscribed(
+    endpoint: &Endpoint,
+    session: &Session,
+    settings: &Settings,
+    subscribers: &Arc<Subscribers>,
+    report: impl Fn(SubscriptionState),
+) {
+    keep_redialling(|| async {
+        // Any primary's notices come by the cluster bus, so the end of any history starts it anew.
+        let history_ended = subscribers.until_announced(session.identity().replication_id()).await;
+        let inbox = Inbox::new(settings, subscribers.clone(), history_ended.clone());
+        let listening = listen(endpoint, session.identity(), settings, Arc::new(inbox), &report);
+        if let Some(Err(fault)) = history_ended.run_until_cancelled(listening).await {
+            report(SubscriptionState::Down(fault.error));
+            session.beat_now();
+        }
+    })
+    .await;
+}
 
-pub(super) async fn keep_subscribed(net: &Net) {
-    let mut pauses = reconnect_pauses();
+async fn listen(
+    endpoint: &Endpoint,
+    identity: Identity,
+    settings: &Settings,
+    inbox: Arc<Inbox>,
+    report: impl Fn(SubscriptionState),
+) -> Result<(), Fault> {
+    let (limit, receiver) = (settings.connect_timeout(), inbox.clone());
+    let dial = settings.dialer.dial(endpoint, Some(Box::new(move |push| receiver.receive(&push))));
+    let mut subscription = Subscription {
+        connection: within(limit, dial).await?,
+        identity,
+        inbox: &inbox,
+        channels: Arc::default(),
+        next_echo_attempt: Some(Time::LONG_AGO),
+    };
+    let mut wanted = inbox.subscribers.channels();
     loop {
-        let (node, session) = choose_carrier(net).await;
-        let started = Time::now();
-        let fault = tokio::select! {
-            biased;
-            fault = carrier_lost(net, &node, &session) => fault,
-            Err(fault) = listen(net, &node) => fault,
-            // No one is told of a loss: the new subscription declares the gap, and the last
-            // `PING`'s deadline bounds it.
-            () = safer_carrier(net, &node) => continue,
+        let (join, leave) = {
+            let (wanted, channels) = (wanted.borrow_and_update(), &subscription.channels);
+            let join = wanted.keys().filter(|it| !channels.get(*it).is_some_and(Result::is_ok));
+            let leave = channels.keys().filter(|it| !wanted.contains_key(*it));
+            (join.cloned().collect(), leave.cloned().collect())
         };
-        drop(session);
-        net.subscribers.lost(&fault.error);
-        if Time::now().since(started) > Duration::from_secs(1) {
-            pauses = reconnect_pauses();
-        } else {
-            tokio::time::sleep(pauses.next().unwrap_or_default()).await;
-        }
-    }
-}
-
-/// Waits for a primary that is up, and meanwhile tells the listeners why there is none.
-async fn choose_carrier(net: &Net) -> (Arc<Node>, Arc<Session>) {
-    let mut changed = net.changed.subscribe();
-    // Each primary that connects after the subscription causes a gap, so slow ones get a moment.
-    let grace = LazyLock::new(|| deadline_after(net.settings.command_timeout / 2));
-    loop {
-        let mut primaries = net.primaries();
-        let connecting = primaries.iter().any(|node| node.is_connecting());
-        if connecting && tokio::time::timeout_at(*grace, changed.changed()).await.is_ok() {
-            continue;
-        }
-        fastrand::shuffle(&mut primaries);
-        primaries.sort_by_cached_key(|node| anchors_on(net, node));
-        if let Some(carrier) =
-            primaries.iter().find_map(|node| Some((node.clone(), node.session().ok()?)))
-        {
-            return carrier;
-        }
-        let cause = primaries.iter().find_map(|node| node.session().err()).map(|fault| fault.error);
-        if let Some(cause) = cause.or_else(|| net.trouble()).filter(|_| !connecting) {
-            net.subscribers.lost(&cause);
-        }
-        let _ = changed.changed().await;
-    }
-}
-
-fn anchors_on(net: &Net, node: &Arc<Node>) -> usize {
-    let is_here = |listener: &&Arc<dyn Subscriber>| {
-        net.owner(listener.anchor()).is_ok_and(|owner| Arc::ptr_eq(&owner, node))
-    };
-    net.subscribers.listeners().iter().filter(is_here).count()
-}
-
-/// Waits until the carrier holds an anchor, and a primary that holds none is up.
-async fn safer_carrier(net: &Net, carrier: &Arc<Node>) {
-    let mut changed = net.changed.subscribe();
-    let is_safe = |node: &Arc<Node>| anchors_on(net, node) == 0 && node.session().is_ok();
-    while anchors_on(net, carrier) == 0 || !net.primaries().iter().any(is_safe) {
-        let _ = changed.changed().await;
-    }
-}
-
-/// The subscription ends with the carrier's command connection, and with its time as a primary.
-async fn carrier_lost(net: &Net, node: &Arc<Node>, session: &Arc<Session>) -> Fault {
-    let mut changed = net.changed.subscribe();
-    loop {
-        match node.session() {
-            Err(fault) => return fault,
-            Ok(current)
-                if Arc::ptr_eq(&current, session)
-                    && net.primaries().iter().any(|primary| Arc::ptr_eq(primary, node)) => {}
-            Ok(_) => return Fault::not_sent(unavailable("has a new primary")),
-        }
-        let _ = changed.changed().await;
-    }
-}
-
-async fn listen(net: &Net, node: &Node) -> Result<(), Fault> {
-    let patience = net.settings.connect_timeout();
-    let hearers = Arc::new(Hearers::default());
-    let deliver = {
-        let hearers = hearers.clone();
-        Box::new(move |push| deliver(&hearers, &push))
-    };
-    let connection =
-        within(patience, net.settings.dialer.dial(&node.endpoint, Some(deliver))).await?;
-    net.subscribers.connected();
-    let mut grown = net.subscribers.grown.subscribe();
-    loop {
-        within(patience, beat(net, &connection, &hearers)).await?;
+        report(within(limit, subscription.beat(join, leave)).await?);
         tokio::select! {
-            fault = connection.closed() => return Err(fault),
-            _ = tokio::time::timeout(heartbeat(), grown.changed()) => {}
+            fault = subscription.connection.closed() => return Err(fault),
+            _ = tokio::time::timeout(heartbeat(), wanted.changed()) => {}
         }
     }
 }
 
-/// Brings the channels in line with the listeners, and proves that notices arrive.
-async fn beat(net: &Net, connection: &Connection, hearers: &Hearers) -> Result<(), Fault> {
-    let until = Time::now() + LIVENESS;
-    let mut wanted = Channels::default();
-    for listener in net.subscribers.listeners() {
-        let listeners = wanted.entry(listener.channel().clone()).or_default();
-        Arc::make_mut(listeners).push(Arc::downgrade(&listener));
+/// Takes the messages of one connection.
+struct Inbox {
+    subscribers: Arc<Subscribers>,
+    history_ended: CancellationToken,
+    /// Tells this connection from those to a cluster's other primaries.
+    number: Option<u64>,
+    /// Until the server is known to be the right one, its notices are dropped. A gap follows.
+    verified: AtomicBool,
+    /// Private to this connection. No cache's channel has a `#` straight after the prefix.
+    echo_channel: String,
+    echoed: Notify,
+}
+
+impl Inbox {
+    fn new(
+        settings: &Settings,
+        subscribers: Arc<Subscribers>,
+        history_ended: CancellationToken,
+    ) -> Self {
+        // Another instance's echo must never pass for ours, however `fastrand` was seeded.
+        let unique = getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
+        let echo_channel = format!("{}:#heartbeat:{unique:016x}", settings.key_prefix);
+        let number = (settings.mode == Mode::Cluster).then_some(unique);
+        let (verified, echoed) = Default::default();
+        Self { subscribers, history_ended, number, verified, echo_channel, echoed }
     }
-    let before = hearers.lock().clone();
-    let refused = resubscribe(connection, &before, &wanted).await?;
-    let heard = wanted.iter().filter(|(channel, _)| !refused.contains_key(*channel));
-    *hearers.lock() =
-        heard.map(|(channel, listeners)| (channel.clone(), listeners.clone())).collect();
-    connection.ask::<()>(&redis::cmd("PING")).await?;
-    for (channel, listeners) in &wanted {
-        let known = |weak| {
-            before
-                .get(channel)
-                .is_some_and(|known| known.iter().any(|other| Weak::ptr_eq(other, weak)))
+
+    fn receive(&self, push: &PushInfo) {
+        let (PushKind::Message, [Value::BulkString(channel), Value::BulkString(message)]) =
+            (&push.kind, &push.data[..])
+        else {
+            return;
         };
-        for (weak, listener) in listeners.iter().filter_map(|weak| Some((weak, weak.upgrade()?))) {
-            if let Some(cause) = refused.get(channel) {
-                listener.lost(cause);
-            } else if known(weak) {
-                listener.alive(super::Coverage(until));
-            } else {
-                listener.subscribed(super::Coverage(until));
-            }
+        if channel == self.echo_channel.as_bytes() {
+            self.echoed.notify_one();
+        } else if self.verified.load(Ordering::SeqCst) {
+            self.subscribers.deliver(channel, message, self.number, &self.history_ended);
         }
     }
-    Ok(())
 }
 
-/// Returns the channels that were refused, with the reason.
-async fn resubscribe(
-    connection: &Connection,
-    before: &Channels,
-    wanted: &Channels,
-) -> Result<HashMap<Bytes, Error>, Fault> {
-    let mut client = connection.client.clone();
-    // An ACL may refuse a channel, and so does a full Redis 8. The other channels go on.
-    let mut refused = HashMap::default();
-    for channel in wanted.keys().filter(|channel| !before.contains_key(*channel)) {
-        match client.subscribe(&channel[..]).await.map_err(Fault::from) {
-            Err(fault) if fault.is_refusal() => {
-                let error = fault.error;
-                let message =
-                    format!("cannot SUBSCRIBE to the channel {}: {error}", channel.escape_ascii());
-                refused.insert(channel.clone(), Error::new(error.kind(), message));
+struct Subscription<'a> {
+    connection: Connection,
+    identity: Identity,
+    inbox: &'a Inbox,
+    channels: Arc<Channels>,
+    /// `None` while the echo channel works.
+    next_echo_attempt: Option<Time>,
+}
+
+impl Subscription<'_> {
+    /// Changes the channels and proves that messages arrive, in one round trip.
+    async fn beat(
+        &mut self,
+        join: Vec<Bytes>,
+        leave: Vec<Bytes>,
+    ) -> Result<SubscriptionState, Fault> {
+        let (sent, echo_channel) = (Time::now(), &self.inbox.echo_channel);
+        let echoes = self.next_echo_attempt.is_none_or(|from| sent >= from);
+        let mut pipeline = Pipeline::new();
+        // One command for each channel, since an ACL or a full Redis 8 may refuse any of them.
+        for (command, channels) in [("SUBSCRIBE", &join), ("UNSUBSCRIBE", &leave)] {
+            for channel in channels {
+                pipeline.cmd(command).arg(&channel[..]);
             }
-            subscribed => subscribed?,
         }
-    }
-    for channel in before.keys().filter(|channel| !wanted.contains_key(*channel)) {
-        client.unsubscribe(&channel[..]).await?;
-    }
-    Ok(refused)
-}
+        match (echoes, self.next_echo_attempt) {
+            (true, None) => pipeline.cmd("PUBLISH").arg(echo_channel).arg(""),
+            (true, Some(_)) => {
+                pipeline.cmd("SUBSCRIBE").arg(echo_channel).cmd("PUBLISH").arg(echo_channel).arg("")
+            }
+            (false, _) => pipeline.cmd("PING"),
+        };
+        let mut replies = self.connection.send(pipeline.add_command(self.identity.query())).await?;
+        self.identity.verify(replies.pop())?;
+        self.inbox.verified.store(true, Ordering::SeqCst);
 
-fn deliver(hearers: &Hearers, push: &PushInfo) {
-    if let (PushKind::Message, [Value::BulkString(channel), Value::BulkString(message)]) =
-        (&push.kind, &push.data[..])
-    {
-        let Some(listeners) = hearers.lock().get(&channel[..]).cloned() else { return };
-        listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener.message(message));
+        let mut replies = replies.into_iter().map(|reply| Fault::check(Some(reply)).map(drop));
+        for (channel, reply) in join.into_iter().zip(&mut replies) {
+            self.record(channel, reply);
+        }
+        for (channel, reply) in leave.iter().zip(&mut replies) {
+            if Arc::make_mut(&mut self.channels).remove(channel).is_some_and(|it| it.is_ok()) {
+                reply?;
+            }
+        }
+        match (echoes, replies.collect::<Result<(), _>>()) {
+            (true, Ok(())) => self.await_echo().await?,
+            (true, Err(_)) => self.next_echo_attempt = Some(sent + ECHO_RETRY),
+            (false, pong) => pong?,
+        }
+        let (channels, history_ended) = (self.channels.clone(), self.inbox.history_ended.clone());
+        Ok(SubscriptionState::Live { until: sent + LIVENESS, channels, history_ended })
+    }
+
+    fn record(&mut self, channel: Bytes, reply: Result<(), Fault>) {
+        let refused = |Fault { error, .. }| {
+            let message =
+                format!("cannot SUBSCRIBE to the channel {}: {error}", channel.escape_ascii());
+            Error::new(error.kind(), message)
+        };
+        let outcome = reply.map_err(refused).map(|()| {
+            self.inbox.subscribers.forget_duplicates();
+            Instant::now()
+        });
+        Arc::make_mut(&mut self.channels).insert(channel, outcome);
+    }
+
+    /// The server sends the echo together with its reply to `PUBLISH`, so it is due at once.
+    async fn await_echo(&mut self) -> Result<(), Fault> {
+        self.next_echo_attempt = None;
+        let echo = self.connection.allow(deadline_after(heartbeat()), self.inbox.echoed.notified());
+        echo.await.ok_or_else(|| Fault::unanswered("does not deliver published messages"))
     }
 }

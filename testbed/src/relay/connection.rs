@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::frames::{self, Frames};
-use super::state::{Direction, Hold, Kind, State};
+use super::state::{Direction, Drops, Hold, Kind, State};
 
 struct Parcel {
     number: u64,
@@ -107,7 +107,12 @@ impl Connection {
                 state.trigger(self.kind, &bytes);
                 self.awaits_reply.store(true, Relaxed);
             } else if self.kind == Kind::Subscription && frames::is_message(&bytes) {
-                if state.drops_messages {
+                let drops = match state.drops {
+                    Drops::None => false,
+                    Drops::AllButHeartbeats => !frames::is_heartbeat(&bytes),
+                    Drops::All => true,
+                };
+                if drops {
                     state.dropped_messages += 1;
                     return false;
                 }

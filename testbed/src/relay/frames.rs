@@ -73,3 +73,9 @@ pub(super) fn is_message(frame: &[u8]) -> bool {
     let kind = frame.split(|&byte| byte == b'\n').nth(2);
     matches!(kind, Some(b"message\r" | b"pmessage\r" | b"smessage\r"))
 }
+
+/// Whether a published message is one that a link sent to itself, to test its subscription.
+pub(super) fn is_heartbeat(message: &[u8]) -> bool {
+    let channel = message.split(|&byte| byte == b'\n').nth(4).unwrap_or_default();
+    String::from_utf8_lossy(channel).contains(":#heartbeat:")
+}

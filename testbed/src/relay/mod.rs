@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
-use self::state::{Direction, Faults, Hold, Kind, Route, Selection, State};
+use self::state::{Direction, Drops, Faults, Hold, Kind, Route, Selection, State};
 use crate::{Server, eventually};
 
 /// Stands between clients and a [`Server`], on the runtime that started it, until dropped.
@@ -80,13 +80,19 @@ impl Relay {
         self.select(&[Kind::Subscription])
     }
 
-    /// Drops published messages and nothing else, so that the subscriber notices no gap.
+    /// Drops published messages and nothing else, so commands are still answered.
     /// Ends with [`Traffic::restore`] on the subscription.
     pub fn drop_messages(&self) {
-        self.state.send_modify(|state| state.drops_messages = true);
+        self.state.send_modify(|state| state.drops = Drops::All);
     }
 
-    /// How many messages were dropped that way.
+    /// Like [`drop_messages`](Self::drop_messages), but spares the link's heartbeats, so that
+    /// it notices no gap.
+    pub fn drop_notices(&self) {
+        self.state.send_modify(|state| state.drops = Drops::AllButHeartbeats);
+    }
+
+    /// How many messages were dropped in either way.
     pub fn dropped_messages(&self) -> u64 {
         self.state.borrow().dropped_messages
     }
@@ -107,12 +113,12 @@ async fn accept(listener: TcpListener, server: SocketAddr, state: watch::Sender<
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-                   accepted = listener.accept() => {
-        let (client, _) = accepted.expect("accept a client");
-                       connections.spawn(connection::relay(client, server, state.clone()));
-                   }
-                   Some(_) = connections.join_next() => {}
-               }
+            accepted = listener.accept() => {
+                let (client, _) = accepted.expect("accept a client");
+                connections.spawn(connection::relay(client, server, state.clone()));
+            }
+            Some(_) = connections.join_next() => {}
+        }
     }
 }
 
@@ -205,7 +211,7 @@ impl Traffic<'_> {
         self.set(|faults, _| *faults = Faults::default());
         self.set_routes(|route| route.refuses = false);
         if self.selection.kinds.contains(&Kind::Subscription) {
-            self.state.send_modify(|state| state.drops_messages = false);
+            self.state.send_modify(|state| state.drops = Drops::None);
         }
     }
 

@@ -20,12 +20,21 @@ pub(super) struct Selection {
     pub(super) directions: &'static [Direction],
 }
 
+/// Which published messages are thrown away.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) enum Drops {
+    #[default]
+    None,
+    AllButHeartbeats,
+    All,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct State {
     routes: [Route; 2],
     /// Numbers all frames in order of arrival, so that a hold spares those that came before it.
     pub(super) next_frame: u64,
-    pub(super) drops_messages: bool,
+    pub(super) drops: Drops,
     pub(super) dropped_messages: u64,
 }
 

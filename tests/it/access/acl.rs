@@ -36,7 +36,7 @@ async fn everything_works_under_the_documented_acl() {
     let stays = origin.serve(local().redis(redis.clone())).await;
     origin.serve(herdless::Cache::builder("leaves").redis(redis)).await.shutdown().await;
     eventually("only one channel is left", || async {
-        server.run::<Vec<String>>(&["PUBSUB", "CHANNELS"]).await == ["herdless:test#0"]
+        server.run::<Vec<String>>(&["PUBSUB", "CHANNELS", "*#0"]).await == ["herdless:test#0"]
     })
     .await;
     assert_nothing_was_denied(std::slice::from_ref(&server)).await;
@@ -53,7 +53,8 @@ async fn each_missing_right_is_an_error_that_names_it() {
     let (server, acl) = (Server::start().await, documented(EVERY_SERVER));
     // Without these the cache still works, with more replays, reconnects and copying.
     let needed = |word: &&&str| {
-        word.starts_with(['+', '~', '&']) && !["+info", "+unsubscribe", "+rename"].contains(word)
+        word.starts_with(['+', '~', '&'])
+            && !["+info", "+ping", "+unsubscribe", "+rename"].contains(word)
     };
     for missing in acl.iter().filter(needed) {
         server.run::<()>(&["ACL", "DELUSER", "app"]).await;

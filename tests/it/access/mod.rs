@@ -108,7 +108,7 @@ async fn databases_and_prefixes_share_neither_entries_nor_notices() {
         assert_eq!(read(cache, 7).await, (1, Source::Origin));
     }
     assert_eq!(server.keys("*:7").await, ["herdless:test:7", "shop:eu:test:7"]);
-    let mut channels: Vec<String> = server.run(&["PUBSUB", "CHANNELS"]).await;
+    let mut channels: Vec<String> = server.run(&["PUBSUB", "CHANNELS", "*#?"]).await;
     channels.sort();
     assert_eq!(channels, ["herdless:test#0", "herdless:test#1", "shop:eu:test#0"]);
 

@@ -174,12 +174,20 @@ async fn cold_reads_evict_nothing_from_a_peer() {
         a.get(&key).await.unwrap();
         server.run::<()>(&["DEL", &format!("herdless:test:{key}")]).await;
     }
+    let (sender, mut pushes) = tokio::sync::mpsc::unbounded_channel();
+    let config =
+        redis::AsyncConnectionConfig::new().set_push_sender(sender).set_response_timeout(None);
+    let client = redis::Client::open(server.url() + "?protocol=resp3").unwrap();
+    let mut listener = client.get_multiplexed_async_connection_with_config(&config).await.unwrap();
+    listener.subscribe("herdless:test#0").await.unwrap();
     for hundred in 0..100 {
         for caller in join_all((0..100).map(|n| spawn_get(b, hundred * 100 + n))).await {
             assert_eq!(value(caller.unwrap()), Some(1));
         }
     }
-    assert_eq!(server.commands().await.of("publish"), 0);
+    redis::cmd("PING").exec_async(&mut listener).await.unwrap();
+    assert_eq!(pushes.recv().await.unwrap().kind, redis::PushKind::Subscribe);
+    assert!(pushes.is_empty(), "a notice was published");
     for key in 0..100 {
         assert_eq!(a.get(&key).await.unwrap().unwrap().source(), Source::L1);
     }
@@ -207,7 +215,7 @@ async fn losing_the_register_or_everything_brings_no_old_value_back() {
     for loss in [&["DEL", "herdless:test#register"][..], &["FLUSHALL"]] {
         let pair = Pair::start().await;
         let Pair { a, b, origin, relay, server } = &pair;
-        relay.drop_messages();
+        relay.drop_notices();
         origin.hold_next(1);
         let early = spawn_get(a, 7);
         origin.until_loads(1).await;

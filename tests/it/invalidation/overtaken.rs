@@ -18,7 +18,7 @@ const WRITERS: [Writer; 3] = [Writer::Itself, Writer::Peer, Writer::PeerUnheard]
 /// Moves key 7 to version 2 while A is loading it, and waits for A to hear if it will.
 async fn overtake(pair: &Pair, writer: Writer) {
     if writer == Writer::PeerUnheard {
-        pair.relay.drop_messages();
+        pair.relay.drop_notices();
     }
     pair.origin.write(7, 2);
     let cache = if writer == Writer::Itself { &pair.a } else { &pair.b };
@@ -107,7 +107,7 @@ async fn a_caller_who_joins_after_a_lost_notice_goes_round_again() {
 async fn a_commit_on_its_way_loses_to_a_set() {
     let pair = Pair::start().await;
     let Pair { a, b, origin, relay, .. } = &pair;
-    relay.drop_messages();
+    relay.drop_notices();
     origin.hold_next(1);
     let early = spawn_get(a, 7);
     origin.until_loads(1).await;

@@ -162,7 +162,7 @@ async fn a_waiter_is_woken_by_a_commit_and_by_a_release() {
 #[tokio::test]
 async fn a_waiter_that_hears_nothing_still_finds_the_value() {
     let pair = Pair::start().await;
-    pair.relay.drop_messages();
+    pair.relay.drop_notices();
     pair.origin.hold_next(1);
     spawn_get(&pair.b, 7);
     pair.origin.until_loads(1).await;

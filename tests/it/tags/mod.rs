@@ -139,7 +139,7 @@ async fn a_sweep_beats_a_load_in_flight_and_whoever_joins_it_later() {
             let shop = Shop::open().await;
             let Shop { a, b, origin, .. } = &shop;
             if notice_lost {
-                shop.relay.drop_messages();
+                shop.relay.drop_notices();
             }
             origin.hold_next(1);
             let early = spawn_get(a, 10);
@@ -203,7 +203,7 @@ async fn clear_beats_an_absence_that_is_stored_or_in_flight() {
 #[tokio::test]
 async fn an_instance_that_missed_the_notice_does_not_copy_a_dead_entry_from_redis() {
     let shop = Shop::open().await;
-    shop.relay.drop_messages();
+    shop.relay.drop_notices();
     // A heartbeat between the two calls would hide the fault, so there are several rounds.
     for key in 10..15 {
         shop.b.get(&key).await.unwrap();
@@ -294,7 +294,7 @@ async fn a_sweep_is_a_few_commands_and_touches_no_other_cache() {
     for sweep in SWEEPS {
         sweep.on(&a).await;
     }
-    let commands = server.commands_since(&mark).await.without(&["ping", "time", "zmscore"]);
+    let commands = server.commands_since(&mark).await.without(&["info", "time", "zmscore"]);
     assert!(commands.total() < 100, "{commands:?}");
     for banned in ["keys", "scan", "flushdb", "flushall"] {
         assert_eq!(commands.of(banned), 0);

@@ -1,7 +1,7 @@
 //! Resharding, and shards that fail with no replica to take over.
 
 use herdless::{Delivery, Redis, Source};
-use testbed::{Cluster, Server, eventually, eventually_some};
+use testbed::{Cluster, Server, eventually};
 
 use super::failover::Pair;
 use super::{KEYS, REGISTER, address, exercise, key_on, read, until_replayed};
@@ -11,10 +11,6 @@ use crate::support::{Origin, assert_idle, local, ms, patient, value};
 async fn next_shard(cluster: &Cluster, slot: u16) -> &Server {
     let (nodes, owner) = (cluster.nodes(), cluster.slot_owner(slot).await.port());
     &nodes[(nodes.iter().position(|node| node.port() == owner).unwrap() + 1) % nodes.len()]
-}
-
-async fn subscribers(node: &Server) -> u64 {
-    node.run::<(String, u64)>(&["PUBSUB", "NUMSUB", "herdless:test#0"]).await.1
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -92,27 +88,9 @@ async fn a_bad_shard_degrades_only_its_own_keys() {
     }
     let link = || Redis::builder().command_timeout(ms(1_000)).cluster(cluster.urls()).unwrap();
 
-    // The subscription leaves the register's shard as soon as it can, or one loss would take both.
     let register = cluster.owner(REGISTER).await;
-    let set_rights_elsewhere = async |rights| {
-        for node in cluster.nodes().iter().filter(|node| node.port() != register.port()) {
-            node.run::<()>(&["ACL", "SETUSER", "default", rights]).await;
-        }
-    };
-    set_rights_elsewhere("-time").await;
+    let other = cluster.nodes().iter().find(|node| node.port() != register.port()).unwrap();
     let pair = Pair::on(link).await;
-    set_rights_elsewhere("+time").await;
-    eventually("the subscriptions move", || async { subscribers(register).await == 0 }).await;
-    let carrier = || {
-        eventually_some("a node carries a subscription", || async {
-            for node in cluster.nodes() {
-                if node.port() != register.port() && subscribers(node).await > 0 {
-                    return Some(node);
-                }
-            }
-            None
-        })
-    };
     let without = async |bad: &Server| {
         for &(_, key) in keys.iter().filter(|(shard, _)| shard.port() == bad.port()) {
             let version = pair.write(key);
@@ -120,7 +98,17 @@ async fn a_bad_shard_degrades_only_its_own_keys() {
             assert_eq!(value(pair.a.get(&key).await), Some(version));
         }
         for &(_, key) in keys.iter().filter(|(shard, _)| shard.port() != bad.port()) {
-            eventually("another shard's key is unaffected", || pair.is_coherent(key)).await;
+            if bad.port() == register.port() {
+                // A `clear` could go unheard, so L1 is stale, but the other shards are still used.
+                let version = pair.write(key);
+                assert_eq!(pair.a.invalidate(&key).await.unwrap(), Delivery::Confirmed);
+                eventually("the notice is heard", || async {
+                    value(pair.b.get(&key).await) == Some(version)
+                })
+                .await;
+            } else {
+                eventually("another shard's key is unaffected", || pair.is_coherent(key)).await;
+            }
         }
         assert_eq!(pair.b.get_many(0..12).await.unwrap().len(), 12);
     };
@@ -140,8 +128,8 @@ async fn a_bad_shard_degrades_only_its_own_keys() {
 
     healed().await;
     through_a_freeze(register).await;
-    through_a_freeze(carrier().await).await;
-    let dead = carrier().await;
+    through_a_freeze(other).await;
+    let dead = other;
     dead.kill();
     without(dead).await;
 

@@ -85,7 +85,7 @@ impl Pair {
 }
 
 /// From now on the replica gets nothing, and keeps what it has.
-async fn stall_replication(primary: &Server, replica: &Server) {
+pub(crate) async fn stall_replication(primary: &Server, replica: &Server) {
     let written = async |server: &Server| {
         server.info("master_repl_offset").await.unwrap().parse::<u64>().unwrap()
     };
@@ -95,7 +95,7 @@ async fn stall_replication(primary: &Server, replica: &Server) {
     primary.run::<()>(&["CLIENT", "KILL", "TYPE", "replica"]).await;
 }
 
-async fn replicate(replica: &Server, primary: &Server) {
+pub(crate) async fn replicate(replica: &Server, primary: &Server) {
     replica.run::<()>(&["REPLICAOF", "127.0.0.1", &primary.port().to_string()]).await;
     eventually("the replica syncs", || async {
         replica.info("master_link_status").await.as_deref() == Some("up")
@@ -198,7 +198,7 @@ async fn deletes_that_a_sentinel_failover_loses_are_sent_again() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn deletes_are_sent_again_to_a_replica_that_is_promoted_under_open_connections() {
+async fn deletes_are_sent_again_to_a_replica_that_is_promoted_later() {
     let (old, new) = tokio::join!(Server::start(), Server::start());
     replicate(&new, &old).await;
     let switchboard = Switchboard::to(&old).await;
@@ -207,8 +207,11 @@ async fn deletes_are_sent_again_to_a_replica_that_is_promoted_under_open_connect
     let deletes = Deletes::confirmed(link, stall_replication(&old, &new)).await;
     switchboard.switch(&new);
     old.kill();
-    eventually("both instances subscribe", || async {
-        new.run::<(String, u64)>(&["PUBSUB", "NUMSUB", "herdless:test#0"]).await.1 == 2
+    eventually("both instances find the replica", || async {
+        let found = |cache: &Instance| {
+            cache.stats().last_link_error.is_some_and(|it| it.contains("replica"))
+        };
+        found(&deletes.a) && found(&deletes.b)
     })
     .await;
     new.run::<()>(&["REPLICAOF", "NO", "ONE"]).await;
@@ -264,21 +267,21 @@ async fn swapping_primary_and_replica_under_open_connections_leads_to_a_reconnec
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_read_only_server_serves_what_it_has_and_takes_the_queued_writes_later() {
+async fn a_replica_takes_the_queued_writes_once_it_is_promoted() {
     let (server, primary) = tokio::join!(Server::start(), Server::start());
     let origin = Origin::default();
     let writer = origin.serve(shared(&primary.url())).await;
     writer.get_many([1, 2]).await.unwrap();
     replicate(&server, &primary).await;
 
-    let cache = origin.serve(shared(&server.url())).await;
-    assert_eq!(read(&cache, 1).await, (1, Source::L2));
+    let cache = origin.attach(shared(&server.url()));
+    assert_eq!(read(&cache, 1).await, (1, Source::Origin));
     assert_eq!(read(&cache, 3).await, (1, Source::Origin));
     origin.write(2, 2);
     assert_eq!(cache.invalidate(&2).await.unwrap(), Delivery::Queued);
     assert_eq!(read(&cache, 2).await, (2, Source::Origin));
-    until_link(&cache, LinkState::Impaired).await;
-    assert!(cache.stats().last_link_error.unwrap().contains("READONLY"));
+    until_link(&cache, LinkState::Down).await;
+    assert!(cache.stats().last_link_error.unwrap().contains("is a replica"));
 
     server.run::<()>(&["REPLICAOF", "NO", "ONE"]).await;
     until_replayed(&cache).await;

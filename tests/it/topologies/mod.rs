@@ -11,12 +11,14 @@ use std::ops::Range;
 use herdless::{Cache, Delivery, ErrorKind, LinkState, Redis, RedisBuilder, Source};
 use testbed::{Cluster, Deployment, Sentinel, Server, Topology, eventually};
 
+pub(crate) use self::failover::{replicate, stall_replication};
 pub(crate) use self::log::Log;
+pub(crate) use self::switchboard::Switchboard;
 use crate::support::{Instance, Origin, assert_idle, local, patient, spawn_get, value};
 
 /// The keys that [`exercise`] uses, which fall on all three shards of a cluster.
 const KEYS: Range<u64> = 0..12;
-const REGISTER: &str = "herdless:test#register";
+pub(crate) const REGISTER: &str = "herdless:test#register";
 
 pub(crate) fn connect(options: RedisBuilder, deployment: &Deployment) -> Redis {
     let urls = deployment.urls();
@@ -29,11 +31,11 @@ pub(crate) fn connect(options: RedisBuilder, deployment: &Deployment) -> Redis {
 }
 
 /// The name in Redis of a key of the cache `test`.
-fn address(key: u64) -> String {
+pub(crate) fn address(key: u64) -> String {
     format!("herdless:test:{key}")
 }
 
-async fn key_on(cluster: &Cluster, shard: &Server) -> u64 {
+pub(crate) async fn key_on(cluster: &Cluster, shard: &Server) -> u64 {
     for key in 100..200 {
         if cluster.owner(address(key)).await.port() == shard.port() {
             return key;

@@ -8,14 +8,14 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(super) struct Switchboard {
-    pub(super) url: String,
+pub(crate) struct Switchboard {
+    pub(crate) url: String,
     target: watch::Sender<SocketAddr>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Switchboard {
-    pub(super) async fn to(server: &Server) -> Self {
+    pub(crate) async fn to(server: &Server) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("redis://{}", listener.local_addr().unwrap());
         let (target, current) = watch::channel(server.addr());
@@ -34,7 +34,7 @@ impl Switchboard {
     }
 
     /// Open connections stay where they are.
-    pub(super) fn switch(&self, server: &Server) {
+    pub(crate) fn switch(&self, server: &Server) {
         self.target.send_replace(server.addr());
     }
 }
