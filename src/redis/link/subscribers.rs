@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::coverage::Coverage;
-use super::duplicates::Duplicates;
+use super::duplicates::{Duplicates, Source};
 use super::layout::Layout;
 use super::server::ReplicationId;
 use crate::clock::Time;
@@ -147,18 +147,17 @@ impl Subscribers {
         found.map(|announced| announced.history_ended.clone()).unwrap_or_default()
     }
 
-    /// `copy_from` numbers the connection, if others receive the same messages.
+    /// `copy_from` is given if other connections receive the same messages.
     pub(super) fn deliver(
         &self,
         channel: &[u8],
         message: &[u8],
-        copy_from: Option<u64>,
+        copy_from: Option<Source>,
         history_ended: &CancellationToken,
     ) {
         let _calling = self.calling.lock();
-        let is_new = |connection| {
-            self.duplicates.lock().is_new(connection, channel, message, Instant::now())
-        };
+        let is_new =
+            |source| self.duplicates.lock().is_new(source, channel, message, Instant::now());
         if !history_ended.is_cancelled() && copy_from.is_none_or(is_new) {
             let entries = self.by_channel.borrow().get(channel).cloned().unwrap_or_default();
             entries
@@ -166,11 +165,6 @@ impl Subscribers {
                 .filter_map(|entry| entry.subscriber.upgrade())
                 .for_each(|it| it.message(message));
         }
-    }
-
-    /// A connection that has only just subscribed has not counted the earlier copies of a message.
-    pub(super) fn forget_duplicates(&self) {
-        *self.duplicates.lock() = Duplicates::default();
     }
 
     pub(super) fn request_update(&self) {
@@ -206,7 +200,7 @@ impl Subscribers {
             if announced.ids.iter().any(|id| !ids.contains(id)) {
                 std::mem::take(&mut announced.history_ended).cancel();
             }
-            // A history that has ended is withdrawn at once; a new one is added only below.
+            // Commands for a new history must wait for the calls below, so its id is added there.
             changed = announced.ids != ids;
             announced.ids.retain(|id| ids.contains(id));
             announced.layout = layout;

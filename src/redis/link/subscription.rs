@@ -6,16 +6,17 @@
 //! may trust their entries for [`LIVENESS`] from the moment of sending.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use redis::{Pipeline, PushInfo, PushKind, Value};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::coverage::LIVENESS;
 use super::dial::{Connection, Endpoint, within};
+use super::duplicates::Source;
 use super::fault::Fault;
 use super::server::{Identity, Mode};
 use super::session::Session;
@@ -61,13 +62,12 @@ async fn listen(
         connection: within(limit, dial).await?,
         identity,
         inbox: &inbox,
-        channels: Arc::default(),
         next_echo_attempt: Some(Time::LONG_AGO),
     };
     let mut wanted = inbox.subscribers.channels();
     loop {
         let (join, leave) = {
-            let (wanted, channels) = (wanted.borrow_and_update(), &subscription.channels);
+            let (wanted, channels) = (wanted.borrow_and_update(), inbox.channels());
             let join = wanted.keys().filter(|it| !channels.get(*it).is_some_and(Result::is_ok));
             let leave = channels.keys().filter(|it| !wanted.contains_key(*it));
             (join.cloned().collect(), leave.cloned().collect())
@@ -86,8 +86,9 @@ struct Inbox {
     history_ended: CancellationToken,
     /// Tells this connection from those to a cluster's other primaries.
     number: Option<u64>,
-    /// Until the server is known to be the right one, its notices are dropped. A gap follows.
-    verified: AtomicBool,
+    /// A channel's messages are dropped until it is listed here, which is after the server has been
+    /// verified. A gap follows.
+    channels: Mutex<Arc<Channels>>,
     /// Private to this connection. No cache's channel has a `#` straight after the prefix.
     echo_channel: String,
     echoed: Notify,
@@ -103,8 +104,8 @@ impl Inbox {
         let unique = getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
         let echo_channel = format!("{}:#heartbeat:{unique:016x}", settings.key_prefix);
         let number = (settings.mode == Mode::Cluster).then_some(unique);
-        let (verified, echoed) = Default::default();
-        Self { subscribers, history_ended, number, verified, echo_channel, echoed }
+        let (channels, echoed) = Default::default();
+        Self { subscribers, history_ended, number, channels, echo_channel, echoed }
     }
 
     fn receive(&self, push: &PushInfo) {
@@ -114,10 +115,30 @@ impl Inbox {
             return;
         };
         if channel == self.echo_channel.as_bytes() {
-            self.echoed.notify_one();
-        } else if self.verified.load(Ordering::SeqCst) {
-            self.subscribers.deliver(channel, message, self.number, &self.history_ended);
+            return self.echoed.notify_one();
         }
+        let Some(&Ok(since)) = self.channels.lock().get(&channel[..]) else { return };
+        let source = self.number.map(|connection| Source { connection, since });
+        self.subscribers.deliver(channel, message, source, &self.history_ended);
+    }
+
+    /// The time is read under the lock, so that it is later than any message that was dropped.
+    fn joined(&self, channel: Bytes, reply: Result<(), Fault>) {
+        let reply = reply.map_err(|Fault { error, .. }| {
+            let name = channel.escape_ascii();
+            Error::new(error.kind(), format!("cannot SUBSCRIBE to the channel {name}: {error}"))
+        });
+        let mut channels = self.channels.lock();
+        Arc::make_mut(&mut channels).insert(channel, reply.map(|()| Instant::now()));
+    }
+
+    /// Returns whether it was subscribed.
+    fn left(&self, channel: &Bytes) -> bool {
+        Arc::make_mut(&mut self.channels.lock()).remove(channel).is_some_and(|it| it.is_ok())
+    }
+
+    fn channels(&self) -> Arc<Channels> {
+        self.channels.lock().clone()
     }
 }
 
@@ -125,7 +146,6 @@ struct Subscription<'a> {
     connection: Connection,
     identity: Identity,
     inbox: &'a Inbox,
-    channels: Arc<Channels>,
     /// `None` while the echo channel works.
     next_echo_attempt: Option<Time>,
 }
@@ -155,14 +175,13 @@ impl Subscription<'_> {
         };
         let mut replies = self.connection.send(pipeline.add_command(self.identity.query())).await?;
         self.identity.verify(replies.pop())?;
-        self.inbox.verified.store(true, Ordering::SeqCst);
 
         let mut replies = replies.into_iter().map(|reply| Fault::check(Some(reply)).map(drop));
         for (channel, reply) in join.into_iter().zip(&mut replies) {
-            self.record(channel, reply);
+            self.inbox.joined(channel, reply);
         }
         for (channel, reply) in leave.iter().zip(&mut replies) {
-            if Arc::make_mut(&mut self.channels).remove(channel).is_some_and(|it| it.is_ok()) {
+            if self.inbox.left(channel) {
                 reply?;
             }
         }
@@ -171,21 +190,8 @@ impl Subscription<'_> {
             (true, Err(_)) => self.next_echo_attempt = Some(sent + ECHO_RETRY),
             (false, pong) => pong?,
         }
-        let (channels, history_ended) = (self.channels.clone(), self.inbox.history_ended.clone());
+        let (channels, history_ended) = (self.inbox.channels(), self.inbox.history_ended.clone());
         Ok(SubscriptionState::Live { until: sent + LIVENESS, channels, history_ended })
-    }
-
-    fn record(&mut self, channel: Bytes, reply: Result<(), Fault>) {
-        let refused = |Fault { error, .. }| {
-            let message =
-                format!("cannot SUBSCRIBE to the channel {}: {error}", channel.escape_ascii());
-            Error::new(error.kind(), message)
-        };
-        let outcome = reply.map_err(refused).map(|()| {
-            self.inbox.subscribers.forget_duplicates();
-            Instant::now()
-        });
-        Arc::make_mut(&mut self.channels).insert(channel, outcome);
     }
 
     /// The server sends the echo together with its reply to `PUBLISH`, so it is due at once.
