@@ -89,10 +89,6 @@ impl<K: 'static, V> Subscriber for Listener<K, V> {
         &self.namespace.names.channel
     }
 
-    fn anchor(&self) -> &Bytes {
-        &self.namespace.names.metadata
-    }
-
     fn message(&self, message: &[u8]) {
         // A notice that cannot be read may have invalidated anything.
         let Some(notice) = Notice::parse(message) else { return self.gap() };

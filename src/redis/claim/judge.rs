@@ -77,7 +77,8 @@ impl<V: 'static> Judge<'_, V> {
 
     fn judge_body(&self, body: &Body<'_>, lease: Option<(Token, Time)>, now: Time) -> Judgement<V> {
         let stamp = MetadataVersion { counter: body.counter, ..self.metadata };
-        let deadlines = body.deadlines.map(|time| self.offset.to_local(time));
+        let offset = self.offset.for_entry(body.deadlines.loaded_at);
+        let deadlines = body.deadlines.map(|time| offset.to_local(time));
         if body.version > self.values.version {
             return Judgement::Newer;
         }
