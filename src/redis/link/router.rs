@@ -71,7 +71,15 @@ impl Router {
         });
         if old.map(|node| node.endpoint().clone()) != *endpoints {
             let new = endpoints.map(|endpoint| self.member(&mut members, endpoint).node.clone());
-            old.successions(&new).for_each(|(previous, node)| node.inherit_clock(previous));
+            let mut missed_notices = false;
+            for (from, to) in old.successions(&new).filter(|(from, to)| !Arc::ptr_eq(from, to)) {
+                to.inherit_clock(from);
+                missed_notices |= !from.subscription().hears_everything();
+            }
+            // Or keys would become fresh by moving from a primary that was not heard to one that is.
+            if missed_notices {
+                self.subscribers.request_gap();
+            }
             *self.layout.write() = new;
             self.subscribers.request_update();
         }

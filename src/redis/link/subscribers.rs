@@ -53,6 +53,11 @@ pub(super) enum SubscriptionState {
 }
 
 impl SubscriptionState {
+    pub(super) fn hears_everything(&self) -> bool {
+        matches!(self, Self::Live { until, channels, .. }
+            if Time::now() < *until && channels.values().all(Result::is_ok))
+    }
+
     /// Since when and until when the channel is heard, or why it is not. `None` if not yet known.
     fn hears(&self, channel: &Bytes) -> Option<Result<(Instant, Time), Error>> {
         match self {
@@ -130,6 +135,11 @@ impl Subscribers {
             entry.last_gap.store(None);
             subscriber.restarted();
         });
+    }
+
+    /// The next update calls `subscribed`, though no subscription has started.
+    pub(super) fn request_gap(&self) {
+        self.for_each(|entry, _| entry.last_gap.store(None));
     }
 
     pub(super) fn replication_id(&self, key: &[u8]) -> Option<ReplicationId> {

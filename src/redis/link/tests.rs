@@ -216,3 +216,19 @@ async fn a_refused_channel_does_not_fail_the_others() {
     refused.until_covered().await;
     assert_eq!(one.count(|call| matches!(call, Call::Subscribed | Call::Lost)), 1);
 }
+
+#[tokio::test]
+async fn a_slot_that_leaves_an_unheard_primary_is_covered_only_after_a_gap() {
+    let cluster = Cluster::start().await;
+    let recorder = Recorder::on(&cluster_link(&cluster), "p:c");
+    recorder.until_covered().await;
+    let covers_key = || async { recorder.covers(|coverage| coverage.of(&KEY)) };
+    let from = cluster.owner(KEY).await;
+    from.run::<()>(&["ACL", "SETUSER", "default", "resetchannels"]).await;
+    eventually("the key is not covered", || async { !covers_key().await }).await;
+
+    let to = cluster.nodes().iter().find(|node| node.port() != from.port()).unwrap();
+    cluster.migrate([cluster.slot(KEY).await], to).await;
+    eventually("the key is covered again", covers_key).await;
+    assert_eq!(recorder.count(|call| *call == Call::Subscribed), 2);
+}
