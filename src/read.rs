@@ -7,6 +7,7 @@ use std::borrow::Borrow;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use scopeguard::ScopeGuard;
 use tokio::time::Instant;
 
 pub(crate) use self::answers::{Answer, Answers, Fallback, Look, Mode};
@@ -100,7 +101,15 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
                 let answer = call.wait(key, waiter).await;
                 return answer.unwrap_or_else(|| call.recover(key, Error::interrupted()));
             }
-            if let Some(answer) = call.wait(key, waiter).await {
+            // A reload is a write, so it takes effect even if it is cancelled before its turn.
+            let cancelled = scopeguard::guard(call.mode, |mode| {
+                if mode == Mode::Reload {
+                    self.filler.writer.invalidate_without_waiting(key.clone());
+                }
+            });
+            let answer = call.wait(key, waiter).await;
+            ScopeGuard::into_inner(cancelled);
+            if let Some(answer) = answer {
                 return answer;
             }
             match self.lifecycle.ensure_running() {

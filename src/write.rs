@@ -115,6 +115,15 @@ impl<K: AnyKey, V: AnyValue> Writer<K, V> {
         }
     }
 
+    /// Invalidates the key here at once, and in Redis by a replay.
+    pub(crate) fn invalidate_without_waiting(&self, key: Key<K>) {
+        let write = Write::Key(key);
+        if let Some(remote) = &self.remote {
+            let _ = remote.add(&mut remote.outgoing(), &write);
+        }
+        self.fence.apply(&write);
+    }
+
     /// Closes the cache, and sends what is still queued.
     pub(crate) async fn shutdown(&self) -> Shutdown<K> {
         self.lifecycle.close();

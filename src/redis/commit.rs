@@ -91,7 +91,7 @@ impl Committer {
         if commit.want == Want::Reload {
             // The default mark settles no queued write: the load may be older than any of them.
             let target = Target::Key(commit.address.clone());
-            self.log.lock().confirm(target, Mark::default(), reply.lineage);
+            self.log.lock().confirm(target, Mark::default(), reply.replication_id);
         }
         Committed::Stored
     }

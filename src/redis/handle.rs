@@ -27,7 +27,7 @@ use crate::error::{BoxError, Error};
 /// # Ok::<(), herdless::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Redis(Arc<Link>, Arc<Registry>);
+pub struct Redis(Arc<(Arc<Link>, Arc<Registry>)>);
 
 impl Redis {
     /// A standalone server: `redis://user:password@host:6379/0`, `rediss://…` with the `tls`
@@ -101,11 +101,11 @@ impl Redis {
     }
 
     pub(super) fn link(&self) -> Arc<Link> {
-        self.0.clone()
+        self.0.0.clone()
     }
 
     pub(super) fn registry(&self) -> &Arc<Registry> {
-        &self.1
+        &self.0.1
     }
 }
 
@@ -351,15 +351,15 @@ impl RedisBuilder {
         )?;
         let settings =
             Settings { mode: topology.mode(), dialer, database, key_prefix, command_timeout };
-        Ok(Redis(Arc::new(Link::new(topology, settings)), Arc::default()))
+        Ok(Redis(Arc::new((Arc::new(Link::new(topology, settings)), Arc::default()))))
     }
 }
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Redis")
-            .field("topology", self.0.topology())
-            .field("key_prefix", &self.0.key_prefix())
+            .field("topology", self.link().topology())
+            .field("key_prefix", &self.link().key_prefix())
             .finish_non_exhaustive()
     }
 }

@@ -124,7 +124,7 @@ impl WriteSender {
             Target::Tag(_) => self.metadata.raise_counter(TagCounter(reply.number())),
             Target::All => self.metadata.doubt(),
         }
-        self.log.lock().confirm(target, sent, reply.lineage);
+        self.log.lock().confirm(target, sent, reply.replication_id);
     }
 
     fn command(&self, (target, value): &Encoded, metadata: Option<MetadataVersion>) -> Command {

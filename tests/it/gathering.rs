@@ -39,7 +39,7 @@ async fn concurrent_reads_share_commands_and_each_gets_its_own_result() {
         assert_eq!((*answer, answer.source()), expected);
     }
     let commands = server.commands_since(&mark).await;
-    assert_eq!((commands.of("get"), commands.of("mget"), origin.loads()), (1, 4, 2));
+    assert_eq!((commands.of("get"), commands.of("mget"), origin.loads()), (0, 4, 2));
     assert_idle([&*writer, &*reader]).await;
 }
 

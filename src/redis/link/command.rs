@@ -196,7 +196,7 @@ impl From<Duration> for Arg {
 pub(in crate::redis) struct Reply {
     pub(in crate::redis) value: Value,
     /// The history in which the command took effect.
-    pub(in crate::redis) lineage: ReplicationId,
+    pub(in crate::redis) replication_id: ReplicationId,
 }
 
 impl Reply {

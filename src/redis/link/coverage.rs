@@ -1,12 +1,7 @@
 //! Until when a subscriber is known to hear of writes, for each primary.
 
-use std::time::Duration;
-
 use super::layout::Layout;
 use crate::clock::Time;
-
-/// How long an answered heartbeat counts, from the moment that it was sent.
-pub(in crate::redis) const LIVENESS: Duration = Duration::from_millis(1800);
 
 #[derive(Clone)]
 pub(in crate::redis) struct Coverage {

@@ -71,7 +71,8 @@ pub(super) async fn run(
                     continue;
                 }
             };
-            let (mut values, lineage) = (values.into_iter(), session.identity().replication_id());
+            let (mut values, replication_id) =
+                (values.into_iter(), session.identity().replication_id());
             for attempt in attempts {
                 // The reply to a setup command is skipped.
                 let value = values.nth(attempt.setup.iter().len());
@@ -81,7 +82,7 @@ pub(super) async fn run(
                     add(&mut batches, node, again);
                 }
                 replies[attempt.index] =
-                    Some(Fault::check(value).map(|value| Reply { value, lineage }));
+                    Some(Fault::check(value).map(|value| Reply { value, replication_id }));
             }
         }
         if batches.is_empty() {

@@ -40,7 +40,7 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 pub(super) use self::command::{Command, Reply, Script};
-pub(super) use self::coverage::{Coverage, LIVENESS};
+pub(super) use self::coverage::Coverage;
 pub use self::credentials::Credentials;
 use self::dial::Endpoint;
 pub(super) use self::fault::Fault;

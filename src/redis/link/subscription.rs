@@ -3,7 +3,7 @@
 //! Each heartbeat checks that the server is the primary that the commands go to, and publishes a
 //! message to itself. Messages are handled in order, inside the connection's task. So once that
 //! message is back, every notice published before it was sent has been applied, and subscribers
-//! may trust their entries for [`LIVENESS`] from the moment of sending.
+//! may trust their entries for [`MAX_UNHEARD`] from the moment of sending.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +14,6 @@ use redis::{Pipeline, PushInfo, PushKind, Value};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::coverage::LIVENESS;
 use super::dial::{Connection, Endpoint, within};
 use super::duplicates::Source;
 use super::fault::Fault;
@@ -24,6 +23,7 @@ use super::settings::{Settings, heartbeat, keep_redialling};
 use super::subscribers::{Channels, Subscribers, SubscriptionState};
 use crate::clock::{Time, deadline_after};
 use crate::error::Error;
+use crate::freshness::MAX_UNHEARD;
 
 /// How long heartbeats make do with `PING` after their own channel was refused.
 const ECHO_RETRY: Duration = Duration::from_secs(30);
@@ -191,7 +191,7 @@ impl Subscription<'_> {
             (false, pong) => pong?,
         }
         let (channels, history_ended) = (self.inbox.channels(), self.inbox.history_ended.clone());
-        Ok(SubscriptionState::Live { until: sent + LIVENESS, channels, history_ended })
+        Ok(SubscriptionState::Live { until: sent + MAX_UNHEARD, channels, history_ended })
     }
 
     /// The server sends the echo together with its reply to `PUBLISH`, so it is due at once.

@@ -122,14 +122,14 @@ async fn a_command_that_checks_history_fails_after_a_rollback_unless_info_is_for
 
         server.run::<()>(&["DEBUG", "CHANGE-REPL-ID"]).await;
         let answered_as_before = |reply: &Result<super::Reply, _>| {
-            reply.as_ref().is_ok_and(|it| it.lineage == first.lineage)
+            reply.as_ref().is_ok_and(|it| it.replication_id == first.replication_id)
         };
         assert_eq!(
             run().await.iter().filter(|it| answered_as_before(it)).count(),
             if notices { 0 } else { 2 }
         );
         let id = testbed::eventually_some("it answers again", || async {
-            Some(run().await.pop()?.ok()?.lineage)
+            Some(run().await.pop()?.ok()?.replication_id)
         })
         .await;
         assert_eq!(recorder.count(|call| *call == Call::PrimariesChanged(vec![id])), 1);
@@ -171,7 +171,8 @@ async fn a_cluster_starts_with_one_gap_and_delivers_each_message_once() {
     }
     let published = Time::now();
     eventually("each connection has beaten since", || async {
-        first.coverage.lock().as_ref().unwrap().everywhere() > published + super::LIVENESS
+        first.coverage.lock().as_ref().unwrap().everywhere()
+            > published + crate::freshness::MAX_UNHEARD
     })
     .await;
     assert_eq!(["same", "last 0", "last 2"].map(|text| first.heard(text)), [6, 1, 1]);

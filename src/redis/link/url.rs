@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
-use super::Credentials;
+use super::credentials::Credentials;
 use super::dial::Endpoint;
 use crate::error::Error;
 

@@ -34,8 +34,8 @@ async fn a_wrong_authority_or_name_is_refused() {
     let (server, other) = tokio::join!(server.start(), other.start());
     assert_unreachable(patient(), &server, "invalid peer certificate").await;
     assert_unreachable(trusting(&other), &server, "invalid peer certificate").await;
-    let insecure = patient().open(format!("{}/#insecure", server.url())).unwrap();
-    assert_refused(insecure, ErrorKind::RedisUnavailable, "invalid peer certificate").await;
+    let insecure = patient().open(format!("{}/#insecure", server.url())).unwrap_err();
+    assert_eq!(insecure.kind(), ErrorKind::InvalidOption);
 
     // The client's certificate has the right authority, and another name.
     let install = |name: &str, pem: &str| {
