@@ -21,6 +21,7 @@ mod admission;
 mod batches;
 mod data;
 mod gathering;
+mod nested;
 mod released;
 mod tags;
 mod wire;

@@ -1,0 +1,160 @@
+//! Writes to a row while its page is being built, or before their notices arrive.
+
+use herdless::Source;
+use testbed::Relay;
+
+use super::rig::{App, Site, copy, link, until_fresh};
+use super::writes::Write;
+use crate::one_load::rig::{fresh, until_down, until_up};
+use crate::support::{Answer, Instance, Origin, ms, spawn_get, value};
+
+/// Starts a read of key 41, and returns once its page has read version 1 and the row has changed.
+async fn hold_build(site: &Site, cache: &Instance) -> tokio::task::JoinHandle<Answer> {
+    site.builds.hold_next(1);
+    let early = spawn_get(cache, 41);
+    site.builds.until_loads(1).await;
+    site.origin.write(41, 2);
+    early
+}
+
+async fn behind_a_relay(site: &Site) -> (App, Relay) {
+    let relay = Relay::start(&site.server).await;
+    (site.app_with(&link(&relay.url()), |rows| rows, copy).await, relay)
+}
+
+#[tokio::test]
+async fn a_page_whose_row_is_written_during_its_load_is_not_kept() {
+    for write in Write::ALL {
+        let site = Site::start().await;
+        let a = site.app().await;
+        let early = hold_build(&site, &a.books).await;
+        write.send(&a.rows, 41..=41).await;
+        site.builds.release();
+        early.await.unwrap().unwrap();
+
+        for app in [&site.app().await, &a] {
+            assert_ne!(value(app.pages.get_cached(&41).await), Some(1), "{write:?}");
+            assert_ne!(value(app.books.get_cached(&41).await), Some(1), "{write:?}");
+        }
+        assert_eq!(fresh(a.books.get(&41).await), 2, "{write:?}");
+        a.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_read_after_the_write_does_not_take_the_result_of_an_earlier_build() {
+    for write in Write::ALL {
+        let site = Site::start().await;
+        let a = site.app().await;
+        let early = hold_build(&site, &a.books).await;
+        write.send(&a.rows, 41..=41).await;
+        let release = async { site.builds.release() };
+        let (page, book, ()) = tokio::join!(a.pages.get(&41), a.books.get(&41), release);
+        assert_eq!([fresh(page), fresh(book)], [2, 2], "{write:?}");
+        early.await.unwrap().unwrap();
+        a.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_page_whose_row_is_written_during_the_rows_load_is_not_kept() {
+    for write in [Write::Invalidate, Write::Set, Write::Tag, Write::Clear] {
+        let site = Site::start().await;
+        let a = site.app().await;
+        site.origin.hold_next(1);
+        let early = spawn_get(&a.pages, 41);
+        site.origin.until_loads(1).await;
+        site.origin.write(41, 2);
+        write.send(&a.rows, 41..=41).await;
+        site.origin.release();
+        early.await.unwrap().unwrap();
+        assert_ne!(value(site.app().await.pages.get_cached(&41).await), Some(1), "{write:?}");
+        assert_eq!(fresh(a.pages.get(&41).await), 2, "{write:?}");
+        a.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_page_that_read_its_row_before_and_after_a_write_is_not_kept() {
+    let site = Site::start().await;
+    let gate = Origin::default();
+    let between = gate.clone();
+    let twice = move |rows: Instance, key| {
+        let gate = between.clone();
+        async move {
+            let first = copy(rows.clone(), key).await?;
+            gate.load(key).await.unwrap();
+            Ok(first * 10 + copy(rows, key).await?)
+        }
+    };
+    let a = site.app_with(&site.link(), |rows| rows, twice).await;
+    gate.hold_next(1);
+    let early = spawn_get(&a.pages, 1);
+    gate.until_loads(1).await;
+    site.update(&a.rows, 1, 2).await;
+    gate.release();
+    early.await.unwrap().unwrap();
+    assert_ne!(value(site.app().await.pages.get_cached(&1).await), Some(12));
+    assert_eq!(fresh(a.pages.get(&1).await), 22);
+    a.finish().await;
+}
+
+#[tokio::test]
+async fn a_page_that_is_committed_before_the_rows_notice_arrives_is_refused() {
+    for write in Write::ALL {
+        let site = Site::start().await;
+        let ((builder, relay), writer) = (behind_a_relay(&site).await, site.app().await);
+        let early = hold_build(&site, &builder.pages).await;
+        relay.subscription().replies().hold();
+        write.send(&writer.rows, 41..=41).await;
+        site.builds.release();
+        early.await.unwrap().unwrap();
+
+        assert_ne!(value(site.app().await.pages.get_cached(&41).await), Some(1), "{write:?}");
+        assert_eq!(fresh(writer.pages.get(&41).await), 2, "{write:?}");
+        relay.all().restore();
+        until_fresh(&builder.pages, 41, 2).await;
+        builder.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_page_that_a_peer_rebuilds_from_rows_it_has_yet_to_drop_is_refused() {
+    let site = Site::start().await;
+    let (a, (b, relay)) = (site.app().await, behind_a_relay(&site).await);
+    relay.subscription().replies().delay(ms(5));
+    for round in 1..=10 {
+        let key = round * 500 - 1;
+        assert_eq!([fresh(a.pages.get(&key).await), fresh(b.rows.get(&key).await)], [1, 1]);
+        if round == 1 {
+            relay.subscription().replies().hold();
+        }
+        site.origin.write(key, 2);
+        a.rows.invalidate_many(key - 499..=key).await.unwrap();
+        a.pages.invalidate(&key).await.unwrap();
+        b.pages.get(&key).await.unwrap();
+
+        assert_eq!(fresh(a.pages.get(&key).await), 2, "round {round}");
+        relay.subscription().replies().release();
+        until_fresh(&b.pages, key, 2).await;
+    }
+    b.finish().await;
+}
+
+#[tokio::test]
+async fn a_row_that_was_written_during_an_outage_ends_its_page_and_no_other() {
+    let site = Site::start().await;
+    let ((a, relay), b) = (behind_a_relay(&site).await, site.app().await);
+    a.books.get_many([1, 2]).await.unwrap();
+    relay.all().disconnect();
+    until_down(&a.books).await;
+    site.update(&b.rows, 1, 2).await;
+    relay.all().restore();
+    for cache in [&a.rows, &a.pages, &a.books] {
+        until_up(cache).await;
+    }
+    assert_eq!([fresh(a.books.get(&1).await), fresh(a.books.get(&2).await)], [2, 1]);
+    assert_eq!(site.builds.loads(), 3);
+    assert_eq!(a.books.get(&2).await.unwrap().unwrap().source(), Source::L1);
+    a.finish().await;
+}
