@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::num::NonZeroU64;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::clock::{Clock, Time};
+use crate::inputs::Inputs;
 
 /// Shorthand for the bounds on a key.
 pub(crate) trait AnyKey: Hash + Eq + Clone + Send + Sync + 'static {}
@@ -121,11 +123,27 @@ impl Deadlines {
 pub(crate) struct Record<V> {
     pub(crate) content: Content<V>,
     pub(crate) deadlines: Deadlines,
+    pub(crate) provenance: Provenance,
 }
 
 impl<V> Clone for Record<V> {
     fn clone(&self) -> Self {
-        Self { content: self.content.clone(), deadlines: self.deadlines }
+        Self { content: self.content.clone(), provenance: self.provenance.clone(), ..*self }
+    }
+}
+
+/// Where a record comes from, which matters to the values that are built from it.
+#[derive(Clone, Default)]
+pub(crate) struct Provenance {
+    /// What its loader read from other cache entries.
+    pub(crate) inputs: Option<Arc<Inputs>>,
+    /// The id that names this very value in Redis, if it was stored there.
+    pub(crate) fill: Option<NonZeroU64>,
+}
+
+impl Provenance {
+    pub(crate) fn is_built_from_stale(&self) -> bool {
+        self.inputs.as_ref().is_some_and(|inputs| inputs.any_stale())
     }
 }
 
@@ -138,6 +156,8 @@ pub(crate) struct Admission<V> {
     pub(crate) refresh_due: Time,
     /// If this instance loaded it.
     pub(crate) load_time: Option<Duration>,
+    /// How many loads in a row, this one included, have given the key no fresh value.
+    pub(crate) failures: u8,
 }
 
 /// What a fill is looking for, which decides whether a stored value will do.

@@ -40,7 +40,8 @@ impl<K: AnyKey, V: AnyValue> Fetcher<K, V> {
         let tickets: Vec<_> = requests.iter().map(|it| self.l1.ticket(it.key.hash)).collect();
         let entries = requests.iter_mut().map(|request| {
             let takes_stale = !self.has_stand_in(request.key, started);
-            (&mut *request.entry, Query { want: request.want, takes_stale })
+            let takes_over = request.waiters.is_some_and(|waiters| waiters.loads_alone());
+            (&mut *request.entry, Query { want: request.want, takes_stale, takes_over })
         });
         let lookups = self.remote.claim(entries.collect(), intent).await;
         let copy = |((request, ticket), Lookup { claim, stale }): ((&Request<'_, K>, _), _)| {

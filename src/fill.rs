@@ -7,6 +7,7 @@ mod batcher;
 mod group;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -33,6 +34,9 @@ use crate::write::Writer;
 
 /// This many callers of one fill are reported as a stampede.
 const STAMPEDE: u64 = 10;
+/// Batch loads on two instances can each hold a lease that the other's loader waits for. So a key
+/// that a batch load of its own cache has waited for this long takes the lease over.
+const LONGEST_WAIT_OF_A_BATCH: Duration = Duration::from_millis(500);
 
 pub(crate) struct Filler<K, V> {
     pub(crate) name: Arc<str>,
@@ -119,7 +123,13 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
     ) -> (Receiver<Outcome<V>>, Option<Job<K, V>>) {
         let joined = self.flights.join(key.clone());
         let job = joined.leader.map(|leader| Job::new(leader, key, want, replaces));
-        job.iter().for_each(|_| self.observer.count(Counter::Refreshes));
+        if let Some(job) = &job {
+            self.observer.count(Counter::Refreshes);
+            // A value that is still fresh is not to be replaced by a stale one.
+            if self.policy.is_strict() || want != Want::Revalidation {
+                job.waiters().require_fresh_inputs();
+            }
+        }
         (joined.receiver, job)
     }
 
@@ -149,7 +159,7 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         };
         let jobs: Vec<_> = jobs.into_iter().filter_map(|job| self.admit(job)).collect();
         let batch = self.batch_for(&jobs);
-        let group = Group { jobs, loader, deadline, span, waits: 0 };
+        let group = Group { jobs, loader, deadline, span, waiting_since: None };
         let Some(batch) = batch else { return self.spawn(group) };
         if let Some(batch) = self.batchers.claims.join(batch, group) {
             let filler = self.clone();
@@ -248,7 +258,13 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         } else if Instant::now() >= group.deadline {
             group.jobs.drain(..).for_each(|job| self.fail(job, Error::timeout()));
         } else {
-            group.jobs.iter_mut().for_each(|job| job.step = Step::AskRedis);
+            let long = group.waiting_since.is_some_and(|it| it.elapsed() > LONGEST_WAIT_OF_A_BATCH);
+            for job in &mut group.jobs {
+                job.step = Step::AskRedis;
+                if long && self.origin.batch_waits_for(job.waiters()) {
+                    job.waiters().load_alone();
+                }
+            }
         }
     }
 
@@ -282,13 +298,14 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
             return Vec::new();
         }
         let keys = jobs.iter().map(|(job, _)| (job.key.value.clone(), job.waiters().clone()));
-        let values = match group.loader.load(&self.origin, keys.unzip(), group.deadline).await {
-            Ok(values) => values,
-            Err(error) => {
-                jobs.into_iter().for_each(|(job, _)| self.fail(job, error.clone()));
-                return Vec::new();
-            }
-        };
+        let (values, inputs) =
+            match group.loader.load(&self.origin, keys.unzip(), group.deadline).await {
+                Ok(built) => built,
+                Err(error) => {
+                    jobs.into_iter().for_each(|(job, _)| self.fail(job, error.clone()));
+                    return Vec::new();
+                }
+            };
         let made = Made::Loaded { took: self.clock.now().since(started) };
         let loaded = |((job, ticket), value): ((Job<K, V>, _), Option<V>)| {
             value.is_none().then(|| self.observer.count(Counter::AbsentLoads));
@@ -297,7 +314,15 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
                 _ => Committed::Skipped,
             };
             match self.records.make(&job.key.value, value, made) {
-                Ok(value) => return Some(Loaded { job, ticket, started, value, committed }),
+                Ok(mut value) => {
+                    value.record.provenance.inputs.clone_from(&inputs);
+                    // Loads that find their inputs stale back off, as loads that fail do.
+                    if value.record.provenance.is_built_from_stale() {
+                        let old = self.l1.get(job.key.borrowed(), started);
+                        value.failures = old.map_or(0, |old| old.failures).saturating_add(1);
+                    }
+                    return Some(Loaded { job, ticket, started, value, committed });
+                }
                 Err(error) => self.fail(job, error),
             }
             None
@@ -324,9 +349,13 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         }
         let still_wanted =
             loaded.iter_mut().filter_map(|Loaded { job, ticket, value, committed, .. }| {
-                let wanted =
-                    job.step == Step::Load && self.l1.would_store(&job.key, ticket, &value.record);
-                Some(((job.entry.as_mut().filter(|_| wanted)?, &value.record, job.want), committed))
+                let wanted = job.step == Step::Load
+                    && !value.record.provenance.is_built_from_stale()
+                    && self.l1.would_store(&job.key, ticket, &value.record);
+                Some((
+                    (job.entry.as_mut().filter(|_| wanted)?, &mut value.record, job.want),
+                    committed,
+                ))
             });
         let (loads, outcomes): (Vec<_>, Vec<_>) = still_wanted.unzip();
         outcomes.into_iter().zip(remote.commit(loads).await).for_each(|(place, it)| *place = it);

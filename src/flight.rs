@@ -152,6 +152,12 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
         stripe.lock().find(hash, |flight| flight.key == *key).map(|flight| flight.key.clone())
     }
 
+    /// What the key's flight shares, if it has one.
+    pub(crate) fn shared(&self, key: &K) -> Option<Arc<M>> {
+        let (stripe, hash) = self.place(key);
+        stripe.lock().find(hash, |flight| flight.key == *key).map(|flight| flight.shared.clone())
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.stripes.iter().map(|stripe| stripe.lock().len()).sum()
     }

@@ -1,20 +1,17 @@
-//! The only rule for whether a value is fresh, and what a read does with one that is not.
-//!
-//! Everything here is a pure function of its arguments.
+//! The only rule for whether a value is fresh. It is a pure function of the evidence and the time.
 
 use std::time::Duration;
 
 use crate::clock::Time;
-use crate::entry::{Record, Seq};
-use crate::policy::Policy;
 
 /// For how long a value counts as fresh after it was last known to be current. It is within the
 /// 2 s of promise 2.
 pub(crate) const MAX_UNHEARD: Duration = Duration::from_millis(1800);
 
-/// What the events since a value was obtained have made of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the events since a value was obtained have made of it, from best to worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Validity {
+    #[default]
     Valid,
     /// The link had a gap, so an invalidation may have been missed.
     Unverified,
@@ -30,12 +27,14 @@ pub(crate) struct Evidence {
     /// The value was read from Redis or the origin after the call began. A write that it lacks
     /// cannot have returned before that call.
     pub(crate) obtained_during_call: bool,
+    /// Its loader read a stale value or a fallback, so it is never fresh.
+    pub(crate) built_from_stale: bool,
 }
 
 impl Evidence {
     #[inline]
     pub(crate) fn new(validity: Validity, heard_until: Time) -> Self {
-        Self { validity, heard_until, obtained_during_call: false }
+        Self { validity, heard_until, obtained_during_call: false, built_from_stale: false }
     }
 
     /// For a value whose load began at `started`. It was current then, whether or not the link was up.
@@ -49,7 +48,7 @@ pub(crate) enum Freshness {
     Fresh,
     /// No write has touched it, but its time is up.
     Expired,
-    /// The link is back after a gap. Redis can tell whether the value still holds.
+    /// The link has had a gap, or an input was stale. Only Redis or a new load can tell.
     Unverified,
     /// The link is down.
     CutOff,
@@ -59,165 +58,23 @@ pub(crate) enum Freshness {
 /// The rule. Every path that calls a value fresh asks here.
 #[inline]
 pub(crate) fn freshness(fresh_until: Time, evidence: Evidence, now: Time) -> Freshness {
-    let Evidence { validity, heard_until, obtained_during_call } = evidence;
+    let Evidence { validity, heard_until, obtained_during_call, built_from_stale } = evidence;
     let is_heard = now < heard_until;
-    if now < fresh_until && (obtained_during_call || (is_heard && validity == Validity::Valid)) {
+    let is_current = obtained_during_call || (is_heard && validity == Validity::Valid);
+    if now < fresh_until && is_current && !built_from_stale {
         return Freshness::Fresh;
     }
     match validity {
         Validity::Invalidated => Freshness::Invalidated,
         _ if !is_heard => Freshness::CutOff,
-        Validity::Unverified => Freshness::Unverified,
-        Validity::Valid => Freshness::Expired,
-    }
-}
-
-/// What L1 holds for a key, at one moment.
-pub(crate) struct Stored<V> {
-    pub(crate) record: Record<V>,
-    /// The number of the ticket under which it was obtained, which no other entry has.
-    pub(crate) born: Seq,
-    /// The end of freshness, or of the shorter lifetime in L1.
-    pub(crate) hit_until: Time,
-    /// If this instance loaded it.
-    pub(crate) load_time: Option<Duration>,
-    /// Whether the last attempt to replace it failed.
-    pub(crate) reload_failed: bool,
-    pub(crate) evidence: Evidence,
-}
-
-impl<V> Stored<V> {
-    pub(crate) fn freshness(&self, now: Time) -> Freshness {
-        freshness(self.hit_until, self.evidence, now)
-    }
-
-    pub(crate) fn is_expired(&self, now: Time) -> bool {
-        now >= self.record.deadlines.fresh_until
-    }
-
-    /// Whether it may be served, as stale, when Redis or the origin fails.
-    pub(crate) fn may_stand_in(&self, policy: &Policy, now: Time) -> bool {
-        self.record.content.is_some() && self.is_within(policy.stale_if_error, now)
-    }
-
-    /// Its own deadline binds too, since an instance with a shorter window may have loaded it.
-    fn is_within(&self, window: Duration, now: Time) -> bool {
-        let deadlines = &self.record.deadlines;
-        now < (deadlines.fresh_until + window).min(deadlines.stale_until)
-    }
-}
-
-/// Whether a read may be given a stale value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tolerance {
-    Stale,
-    FreshOnly,
-}
-
-/// What a read does with the entry that L1 has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Plan {
-    Serve(Refresh),
-    ServeStale(Staleness, Refresh),
-    /// The origin has been failing. One caller tries it again when that falls due, and the others
-    /// take the stale value.
-    Retry,
-    Fill,
-}
-
-/// Whether to refresh in the background, if that has fallen due.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refresh {
-    IfDue,
-    No,
-}
-
-/// Why a stale value is served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Staleness {
-    Revalidating,
-    RedisDown,
-    OriginFailed,
-    SoftTimeout,
-}
-
-pub(crate) fn plan<V>(
-    stored: &Stored<V>,
-    tolerance: Tolerance,
-    policy: &Policy,
-    now: Time,
-) -> Plan {
-    let refresh_if = |due| if due { Refresh::IfDue } else { Refresh::No };
-    let (expired, is_absence) = (stored.is_expired(now), stored.record.content.is_none());
-    let revalidating = expired && stored.is_within(policy.stale_while_revalidate, now);
-    let may_stand_in = stored.may_stand_in(policy, now);
-    match stored.freshness(now) {
-        // A failed fill makes a refresh fall due sooner, which is no reason to refresh this early.
-        Freshness::Fresh => {
-            Plan::Serve(refresh_if(now >= policy.refresh_due(&stored.record.deadlines)))
-        }
-        Freshness::Invalidated => Plan::Fill,
-        _ if tolerance == Tolerance::FreshOnly || (is_absence && expired) => Plan::Fill,
-        // An outage by itself adds no origin load: an entry is reloaded only once it has expired.
-        Freshness::CutOff if is_absence || revalidating || may_stand_in => {
-            Plan::ServeStale(Staleness::RedisDown, refresh_if(expired))
-        }
-        Freshness::Expired if revalidating => {
-            Plan::ServeStale(Staleness::Revalidating, Refresh::IfDue)
-        }
-        _ if stored.reload_failed && may_stand_in => Plan::Retry,
-        _ => Plan::Fill,
+        Validity::Valid if !built_from_stale => Freshness::Expired,
+        _ => Freshness::Unverified,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
-    use crate::clock::Clock;
-    use crate::entry::{Deadlines, Item};
-
-    fn any_stored(random: &mut fastrand::Rng) -> Stored<()> {
-        let mut times = [(); 5].map(|()| Time(random.i64(0..10)));
-        times.sort_unstable();
-        let [loaded_at, refresh_at, hit_until, fresh_until, stale_until] = times;
-        let item = Item { value: (), tags: Box::default(), loaded_at, clock: Clock::default() };
-        let validity = [Validity::Valid, Validity::Unverified, Validity::Invalidated];
-        Stored {
-            record: Record {
-                content: random.bool().then(|| Arc::new(item)),
-                deadlines: Deadlines { loaded_at, refresh_at, fresh_until, stale_until },
-            },
-            born: Seq(1),
-            hit_until,
-            load_time: None,
-            reload_failed: random.bool(),
-            evidence: Evidence::new(validity[random.usize(..3)], Time(random.i64(0..10))),
-        }
-    }
-
-    #[test]
-    fn no_plan_serves_what_the_promises_forbid() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..50_000 {
-            let [stale_while_revalidate, stale_if_error] =
-                [(); 2].map(|()| Duration::from_nanos(random.u64(..5)));
-            let policy = Policy { stale_while_revalidate, stale_if_error, ..Policy::default() };
-            let (stored, now) = (any_stored(&mut random), Time(random.i64(0..10)));
-            let Evidence { validity, heard_until, .. } = stored.evidence;
-            let is_current = validity == Validity::Valid && now < heard_until.min(stored.hit_until);
-            for tolerance in [Tolerance::Stale, Tolerance::FreshOnly] {
-                let plan = plan(&stored, tolerance, &policy, now);
-                assert_eq!(matches!(plan, Plan::Serve(_)), is_current);
-                if matches!(plan, Plan::ServeStale(..) | Plan::Retry) {
-                    assert!(tolerance == Tolerance::Stale && validity != Validity::Invalidated);
-                    assert!(now < stored.record.deadlines.stale_until);
-                    assert!(stored.record.content.is_some() || !stored.is_expired(now));
-                }
-            }
-        }
-    }
 
     #[test]
     fn with_the_link_down_a_load_serves_only_those_who_came_before_it_or_soon_after() {

@@ -27,6 +27,15 @@
 //! every call. A cache needs a tokio runtime with its timer and I/O enabled. The README states the
 //! promises and their limits, and `docs/` in the package is the manual.
 //!
+//! # Caches built on caches
+//!
+//! Whatever a loader reads from any cache is an *input* of the value that it loads. That value is
+//! invalid as soon as one of its inputs is, on every instance and at any depth, and it is stale if
+//! one of them was. So invalidate the row that you wrote, and nothing else. See [`untracked`] and
+//! [`tracked`], and `docs/nested.md` in the package.
+//!
+//! # Features
+//!
 //! | Cargo feature | Adds |
 //! |---|---|
 //! | `redis` (default) | L2 on a standalone Redis 7.0 or later, or any Valkey |
@@ -81,6 +90,8 @@ mod daemon;
 mod entry;
 mod error;
 mod freshness;
+mod inputs;
+mod plan;
 mod policy;
 mod protocol;
 
@@ -91,7 +102,7 @@ pub use self::entry::{Cached, Delivery, Source};
 pub use self::error::{BoxError, Error, ErrorKind};
 pub use self::guard::BloomFilter;
 pub use self::observe::{BreakerState, Event, Events, HotKey, Latencies, LinkState, Stats};
-pub use self::origin::{CircuitBreaker, OriginLimit, Retry};
+pub use self::origin::{CircuitBreaker, OriginLimit, Retry, tracked, untracked};
 pub use self::protocol::{Shutdown, Undelivered};
 #[cfg(feature = "redis")]
 pub use self::{
@@ -109,6 +120,8 @@ mod manual {
     mod calls {}
     #[doc = include_str!("../docs/consistency.md")]
     mod consistency {}
+    #[doc = include_str!("../docs/data.md")]
+    mod data {}
     #[doc = include_str!("../docs/design.md")]
     mod design {}
     #[doc = include_str!("../docs/failures.md")]

@@ -73,6 +73,8 @@ pub(crate) struct Query {
     pub(crate) want: Want,
     /// Whether L1 could use a value that falls short of `want`.
     pub(crate) takes_stale: bool,
+    /// Whether to take the lease even if it is held.
+    pub(crate) takes_over: bool,
 }
 
 /// Why keys are claimed. A lease that is won is renewed until `deadline` at the latest.

@@ -2,6 +2,7 @@
 
 mod answers;
 mod call;
+mod input;
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -11,22 +12,25 @@ use scopeguard::ScopeGuard;
 use tokio::time::Instant;
 
 pub(crate) use self::answers::{Answer, Answers, Fallback, Look, Mode};
-use self::answers::{DueRefresh, Unusable, answer};
+use self::answers::{DueRefresh, Served, Unusable};
 use self::call::Call;
+use self::input::InputRead;
+pub(crate) use self::input::InputTracker;
 use crate::entry::{AnyKey, AnyValue, Cached, Key, KeyRef, Label, Want};
 use crate::error::{Error, ErrorKind};
 use crate::fetch::Fetcher;
 use crate::fill::{Filler, Purpose};
-use crate::freshness::{Refresh, Staleness};
 use crate::guard::Guards;
 use crate::job::{Job, KeyFlights, Request};
 use crate::lifecycle::Lifecycle;
 use crate::observe::Counter;
-use crate::origin::Loader;
+use crate::origin::{self, Loader, Running};
+use crate::plan::{Refresh, Staleness};
 use crate::protocol::{Claim, Intent};
 
 pub(crate) struct Reader<K, V> {
     pub(crate) answers: Answers<K, V>,
+    pub(crate) inputs: InputTracker<K, V>,
     pub(crate) guards: Arc<Guards<K>>,
     pub(crate) flights: Arc<KeyFlights<K, V>>,
     pub(crate) filler: Arc<Filler<K, V>>,
@@ -47,35 +51,71 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
     {
-        // 1. A fresh hit.
-        let key = self.key_ref(key);
-        if mode != Mode::Reload
+        // 1. A fresh hit, unless the caller is a loader, which must know more than the value.
+        let (key, outer_load) = (self.key_ref(key), origin::recording_load());
+        if outer_load.is_none()
+            && mode != Mode::Reload
             && let Some(hit) = self.hit(key)
         {
             return Ok(hit);
         }
-        self.lifecycle.ensure_running()?;
-
-        // 2. An entry that may be served at once, perhaps as stale, and perhaps with a refresh.
-        let unusable = match self.look(key, mode) {
-            Look::Answer(answer, due) => {
-                if let Some(job) = due.and_then(|due| self.refresh_job(key.owned(), due)) {
-                    self.filler.start(vec![job], loader(), Purpose::Background);
-                }
-                return Ok(answer);
-            }
-            Look::Miss(unusable) => unusable,
-        };
-
-        // 3. A miss. It is boxed, so that the future of a hit stays small.
+        // The rest is boxed, so that the future of a hit stays small.
         let key = key.owned();
-        Box::pin(async move {
-            let call = self.call(mode);
-            let purpose = Purpose::Caller(call.deadline);
-            self.miss(&key, unusable, &call, |job| self.filler.start(vec![job], loader(), purpose))
-                .await
-        })
-        .await
+        let rest = async move {
+            let (mode, input) = self.begin_input(outer_load, &key, mode);
+            let mut served = match self.lifecycle.ensure_running().map(|()| self.look(&key, mode)) {
+                Err(error) => Err(error),
+                // 2. An entry that may be served at once, perhaps as stale, perhaps with a refresh.
+                Ok(Look::Answer(served, due)) => {
+                    if let Some(job) = due.and_then(|due| self.refresh_job(key.clone(), due)) {
+                        self.filler.start(vec![job], loader(), Purpose::Background);
+                    }
+                    Ok(served)
+                }
+                // 3. The result of the key's flight, which this call starts if there is none.
+                Ok(Look::Miss(unusable)) => {
+                    let call = self.call(mode);
+                    let purpose = Purpose::Caller(call.deadline);
+                    let start = |job| self.filler.start(vec![job], loader(), purpose);
+                    self.miss(&key, unusable, &call, start).await
+                }
+            };
+            // 4. For a loader, the answer is an input of the value that it is loading.
+            let input = match (input, &mut served) {
+                (Some(input), Ok(served)) if mode == Mode::Reload => {
+                    Some(self.inputs.renew_after_reload(input, &key, served))
+                }
+                (input, _) => input,
+            };
+            self.finish_input(input, &key, served)
+        };
+        Box::pin(rest).await
+    }
+
+    /// If `outer_load` is given, the read is one of its inputs, and is as strict as that load is.
+    pub(crate) fn begin_input(
+        &self,
+        outer_load: Option<Arc<Running>>,
+        key: &Key<K>,
+        mode: Mode,
+    ) -> (Mode, Option<InputRead>) {
+        let Some(load) = outer_load else { return (mode, None) };
+        if mode != Mode::Reload {
+            self.answers.count_read(key.borrowed());
+        }
+        (mode.within(&load), Some(self.inputs.begin(load, key)))
+    }
+
+    pub(crate) fn finish_input(
+        &self,
+        input: Option<InputRead>,
+        key: &Key<K>,
+        served: Result<Served<V>, Error>,
+    ) -> Answer<V> {
+        if let Some(input) = input {
+            self.inputs.finish(input, key, &served);
+        }
+        served.map(Served::into_cached)
     }
 
     /// Asks the guards, and then waits for the key's flight. `start` is given the job if this call
@@ -86,12 +126,12 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         unusable: Option<Unusable>,
         call: &Call<'_, K, V>,
         start: impl FnOnce(Job<K, V>),
-    ) -> Answer<V> {
+    ) -> Result<Served<V>, Error> {
         if call.mode == Mode::Reload {
             self.guards.bloom().inspect(|bloom| bloom.announce(key.hash));
         }
         if self.is_ruled_out(key, unusable)? {
-            return Ok(None);
+            return Ok(Served::nothing());
         }
         loop {
             let (waiter, job) = call.join(key, unusable.map(|entry| entry.born))?;
@@ -127,34 +167,47 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
     {
-        let key = self.key_ref(key);
-        if let Some(hit) = self.hit(key) {
+        let (key, outer_load) = (self.key_ref(key), origin::recording_load());
+        if outer_load.is_none()
+            && let Some(hit) = self.hit(key)
+        {
             return Ok(hit);
         }
-        self.lifecycle.ensure_running()?;
-        if let Some(answer) = self.answers.serve_now(key, Mode::Normal) {
-            return Ok(answer);
-        }
         let key = key.owned();
-        match (self.is_ruled_out(&key, None)?, &self.fetcher) {
-            (false, Some(fetcher)) => Box::pin(self.read_redis(fetcher, &key)).await,
-            _ => Ok(None),
-        }
+        // A loader may look at the value that it is about to replace, which is no input of its own.
+        let is_own =
+            |load: &Arc<Running>| self.flights.shared(&key).is_some_and(|it| load.serves(&it));
+        let (mode, input) = match outer_load {
+            Some(load) if is_own(&load) => {
+                self.answers.count_read(key.borrowed());
+                (Mode::Normal, None)
+            }
+            outer_load => self.begin_input(outer_load, &key, Mode::Normal),
+        };
+        let served = Box::pin(self.read_tiers(&key, mode)).await;
+        self.finish_input(input, &key, served)
     }
 
-    async fn read_redis(&self, fetcher: &Fetcher<K, V>, key: &Key<K>) -> Answer<V> {
-        let (mut entry, call) = (fetcher.remote.entry(&key.value)?, self.call(Mode::Normal));
+    async fn read_tiers(&self, key: &Key<K>, mode: Mode) -> Result<Served<V>, Error> {
+        self.lifecycle.ensure_running()?;
+        if let Some(served) = self.answers.serve_now(key.borrowed(), mode) {
+            return Ok(served);
+        }
+        let (false, Some(fetcher)) = (self.is_ruled_out(key, None)?, &self.fetcher) else {
+            return Ok(Served::nothing());
+        };
+        let (mut entry, call) = (fetcher.remote.entry(&key.value)?, self.call(mode));
         loop {
             let request = Request { key, entry: &mut entry, want: Want::Fresh, waiters: None };
-            return match fetcher.fetch(vec![request], Intent::Read).await.pop().map(|it| it.claim) {
-                Some(Claim::Changed) => continue,
-                Some(Claim::Found(filled)) => {
-                    filled.map(|it| answer(it.record.content, it.source, Label::Fresh))
-                }
-                Some(Claim::Failed) => Ok(call.stand_in(key, Staleness::RedisDown)),
-                // Redis may have had a stale value, which L1 now has.
-                _ => Ok(self.answers.serve_now(key.borrowed(), Mode::Normal).flatten()),
-            };
+            let served =
+                match fetcher.fetch(vec![request], Intent::Read).await.pop().map(|it| it.claim) {
+                    Some(Claim::Changed) => continue,
+                    Some(Claim::Found(filled)) => Some(Served::from_fill(filled?, Label::Fresh)),
+                    Some(Claim::Failed) => call.stand_in(key, Staleness::RedisDown),
+                    // Redis may have had a stale value, which L1 now has.
+                    _ => self.answers.serve_now(key.borrowed(), mode),
+                };
+            return Ok(served.unwrap_or_else(Served::nothing));
         }
     }
 
@@ -192,12 +245,8 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
     }
 
     /// The caller undertakes to start any refresh that it is given.
-    pub(crate) fn look<Q>(&self, key: KeyRef<'_, Q>, mode: Mode) -> Look<V>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
-        self.answers.look(key, mode, Refresh::IfDue)
+    pub(crate) fn look(&self, key: &Key<K>, mode: Mode) -> Look<V> {
+        self.answers.look(key.borrowed(), mode, Refresh::IfDue)
     }
 
     /// The job of a refresh that has fallen due, unless its key has a flight already.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::entry::{AnyKey, AnyValue, Cached, Key};
 use crate::error::Error;
 use crate::fill::Purpose;
-use crate::origin::SharedLoader;
+use crate::origin::{self, SharedLoader};
 use crate::read::{Answer, Look, Mode, Reader};
 
 /// Enough to overlap Redis with the origin, and few enough to leave room in the origin's queue.
@@ -59,9 +59,11 @@ pub(crate) async fn read_many<K: AnyKey, V: AnyValue, G: Gather<K, V>>(
     max_batch_size: usize,
 ) -> Result<G, Error> {
     let (mut answers, mut rest) = (G::with_capacity(keys.len()), Vec::new());
+    // A loader must know more of its inputs than a hit tells.
+    let takes_hits = origin::recording_load().is_none();
     for key in keys {
         let lent = reader.key_ref(&key);
-        match reader.hit(lent) {
+        match takes_hits.then(|| reader.hit(lent)).flatten() {
             Some(hit) => answers.add(key, Ok(hit))?,
             None => rest.push(Key { hash: lent.hash, value: Arc::new(key) }),
         }
@@ -89,17 +91,21 @@ async fn read_chunk<'a, K: AnyKey, V: AnyValue>(
     keys: &'a [Key<K>],
     loader: &SharedLoader<K, V>,
 ) -> Vec<(&'a Key<K>, Answer<V>)> {
-    let (call, jobs) = (&reader.call(Mode::Normal), &Mutex::new(Vec::new()));
+    let outer_load = origin::recording_load();
+    let mode = outer_load.as_ref().map_or(Mode::Normal, |load| Mode::Normal.within(load));
+    let (call, jobs) = (&reader.call(mode), &Mutex::new(Vec::new()));
     let (mut answers, mut refreshes) = (Vec::with_capacity(keys.len()), Vec::new());
     let mut misses = FuturesUnordered::new();
     for key in keys {
-        match reader.look(key.borrowed(), Mode::Normal) {
-            Look::Answer(answer, due) => {
+        let (mode, input) = reader.begin_input(outer_load.clone(), key, mode);
+        match reader.look(key, mode) {
+            Look::Answer(served, due) => {
                 refreshes.extend(due.and_then(|due| reader.refresh_job(key.clone(), due)));
-                answers.push((key, Ok(answer)));
+                answers.push((key, reader.finish_input(input, key, Ok(served))));
             }
             Look::Miss(unusable) => misses.push(async move {
-                (key, reader.miss(key, unusable, call, |job| jobs.lock().push(job)).await)
+                let served = reader.miss(key, unusable, call, |job| jobs.lock().push(job)).await;
+                (key, reader.finish_input(input, key, served))
             }),
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::clock::Clock;
-use crate::entry::{Admission, Item, Record};
+use crate::entry::{Admission, Item, Provenance, Record};
 use crate::error::{Error, catch_panic};
 use crate::policy::Policy;
 
@@ -53,7 +53,11 @@ impl<K, V> RecordMaker<K, V> {
         };
         let (now, took) = (self.clock.now(), load_time.unwrap_or_default());
         let record = match value {
-            None => Record { content: None, deadlines: self.policy.for_absence(now, took) },
+            None => Record {
+                content: None,
+                deadlines: self.policy.for_absence(now, took),
+                provenance: Provenance::default(),
+            },
             Some(value) => {
                 let ttl = match (ttl, &self.hooks.ttl) {
                     (Some(ttl), _) => ttl,
@@ -68,7 +72,11 @@ impl<K, V> RecordMaker<K, V> {
                 };
                 let item = Item { value, tags, loaded_at: now, clock: self.clock.clone() };
                 let deadlines = self.policy.for_value(now, ttl, took);
-                Record { content: Some(Arc::new(item)), deadlines }
+                Record {
+                    content: Some(Arc::new(item)),
+                    deadlines,
+                    provenance: Provenance::default(),
+                }
             }
         };
         Ok(Admission { load_time, ..self.admission(key, record)? })
@@ -85,6 +93,6 @@ impl<K, V> RecordMaker<K, V> {
         };
         let hit_until = self.policy.hit_until(|| self.clock.now(), &record.deadlines);
         let refresh_due = self.policy.refresh_due(&record.deadlines);
-        Ok(Admission { record, weight, hit_until, refresh_due, load_time: None })
+        Ok(Admission { record, weight, hit_until, refresh_due, load_time: None, failures: 0 })
     }
 }

@@ -1,6 +1,7 @@
 //! Which keys are kept warm, and when each is next looked at.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use tokio::sync::Notify;
 
 use crate::clock::Time;
 use crate::entry::{AnyKey, Key};
+use crate::freshness::Validity;
+use crate::inputs::Inputs;
 
 pub(crate) struct WarmKeys<K> {
     schedule: Mutex<Schedule<K>>,
@@ -25,6 +28,8 @@ struct Schedule<K> {
     turns: u64,
     /// The keys that are here only because they are hot.
     hot: HashSet<Key<K>>,
+    /// Those of the keys' current values. A write to one of them tells this cache nothing.
+    inputs: HashMap<Key<K>, Arc<Inputs>>,
 }
 
 /// When a key is next looked at. The number tells whether it was moved while its fill ran.
@@ -47,6 +52,7 @@ impl<K: AnyKey> Schedule<K> {
 
     fn remove(&mut self, key: &Key<K>) -> bool {
         self.hot.remove(key);
+        self.inputs.remove(key);
         self.keys.remove(key).is_some_and(|warm| self.queue.remove(&warm.turn).is_some())
     }
 
@@ -67,6 +73,7 @@ impl<K: AnyKey> WarmKeys<K> {
             queue: BTreeMap::new(),
             turns: 0,
             hot: HashSet::default(),
+            inputs: HashMap::default(),
         };
         Self {
             schedule: Mutex::new(schedule),
@@ -121,6 +128,23 @@ impl<K: AnyKey> WarmKeys<K> {
         if self.in_use.load(Ordering::Acquire) {
             self.review_all.store(true, Ordering::Release);
         }
+    }
+
+    /// Makes the keys due whose values have lost an input.
+    pub(crate) fn review_inputs(&self) {
+        let mut schedule = self.schedule.lock();
+        let lost = schedule.inputs.extract_if(|_, it| it.validity() == Validity::Invalidated);
+        for (key, _) in lost.collect::<Vec<_>>() {
+            schedule.schedule_at(&key, Time::LONG_AGO);
+        }
+    }
+
+    pub(crate) fn set_inputs(&self, key: &Key<K>, inputs: Option<Arc<Inputs>>) {
+        let mut schedule = self.schedule.lock();
+        match inputs.filter(|_| schedule.keys.contains_key(key)) {
+            Some(inputs) => schedule.inputs.insert(key.clone(), inputs),
+            None => schedule.inputs.remove(key),
+        };
     }
 
     /// Up to `most` keys that are due. Each is scheduled again at `retry_at`, in case its fill is lost.

@@ -48,8 +48,8 @@ impl<K: AnyKey, V: AnyValue> Writer<K, V> {
         // not confirmed; then `pending` is dropped and fences this process.
         let mut pending = Pending::new(&self.fence);
         let mut outgoing = remote.outgoing();
-        for write in writes {
-            let added = remote.add(&mut outgoing, &write);
+        for mut write in writes {
+            let added = remote.add(&mut outgoing, &mut write);
             refusal = refusal.and(write.accepted()).and(added.clone());
             pending.push(write.unless_refused(added), None);
         }
@@ -97,7 +97,6 @@ impl<K: AnyKey, V: AnyValue> Writer<K, V> {
         (value, ticket): (Admission<V>, Ticket),
         committed: Committed,
     ) {
-        let invalidation = Write::Key(key.clone());
         let mut pending = Pending::new(&self.fence);
         match committed {
             Committed::Refused => pending.push(Write::Key(key.clone()), None),
@@ -107,7 +106,7 @@ impl<K: AnyKey, V: AnyValue> Writer<K, V> {
         let mut outgoing = remote.outgoing();
         match committed {
             Committed::Stored => remote.add_other_spellings(&mut outgoing, &key),
-            _ => _ = remote.add(&mut outgoing, &invalidation),
+            _ => _ = remote.add(&mut outgoing, &mut Write::Key(key.clone())),
         }
         // A Redis that has failed once has cost the call its deadline, so the write is only queued.
         if committed != Committed::Failed {
@@ -117,9 +116,9 @@ impl<K: AnyKey, V: AnyValue> Writer<K, V> {
 
     /// Invalidates the key here at once, and in Redis by a replay.
     pub(crate) fn invalidate_without_waiting(&self, key: Key<K>) {
-        let write = Write::Key(key);
+        let mut write = Write::Key(key);
         if let Some(remote) = &self.remote {
-            let _ = remote.add(&mut remote.outgoing(), &write);
+            let _ = remote.add(&mut remote.outgoing(), &mut write);
         }
         self.fence.apply(&write);
     }

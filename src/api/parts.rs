@@ -11,6 +11,7 @@ use crate::error::Error;
 use crate::fetch::Fetcher;
 use crate::fill::Filler;
 use crate::guard::{BloomFilter, Guards, Validator};
+use crate::inputs::Watches;
 use crate::inspect::Inspector;
 use crate::job::KeyFlights;
 use crate::lifecycle::Lifecycle;
@@ -18,7 +19,7 @@ use crate::local::{Capacity, L1};
 use crate::observe::Observer;
 use crate::origin::{Origin, OriginOptions, SharedLoader};
 use crate::policy::Policy;
-use crate::read::{Answers, Fallback, Reader};
+use crate::read::{Answers, Fallback, InputTracker, Reader};
 use crate::records::{Hooks, RecordMaker};
 use crate::remote::{RedisOptions, Remote};
 use crate::warm_keys::WarmKeys;
@@ -77,10 +78,17 @@ impl<K: AnyKey, V: AnyValue> Parts<K, V> {
         let l1 = Arc::new(l1);
         let records = Arc::new(RecordMaker::new(hooks, policy.clone(), clock.clone()));
         let (flights, warm) = (Arc::new(KeyFlights::new()), Arc::new(WarmKeys::new()));
-        let fence = Arc::new(Fence::new(l1.clone(), flights.clone(), warm.clone(), bloom.clone()));
+        let watches = Arc::new(Watches::new(live_until));
+        let fence = Arc::new(Fence::new(
+            l1.clone(),
+            flights.clone(),
+            watches.clone(),
+            warm.clone(),
+            bloom.clone(),
+        ));
 
-        let sink = Arc::downgrade(&fence);
-        let remote = Remote::new(options.redis, &name, policy.longest_life(), &observer, sink)?;
+        let local = (Arc::downgrade(&fence) as _, watches.clone());
+        let remote = Remote::new(options.redis, &name, policy.longest_life(), &observer, local)?;
         let remote = remote.map(Arc::new);
         let lifecycle = Arc::new(Lifecycle::new(remote.clone()));
         let fetcher = (remote.clone())
@@ -150,9 +158,17 @@ impl<K: AnyKey, V: AnyValue> Parts<K, V> {
         lifecycle.set_tasks(Box::new(move || background.clone().run().boxed()));
 
         let fallback = options.fallback;
+        let inputs = InputTracker { l1: l1.clone(), watches, guards: guards.clone(), remote };
         let answers = Answers { l1, clock, observer, policy: policy.clone(), fallback };
-        let reader =
-            Reader { answers, guards, flights, filler, fetcher, lifecycle: lifecycle.clone() };
+        let reader = Reader {
+            answers,
+            inputs,
+            guards,
+            flights,
+            filler,
+            fetcher,
+            lifecycle: lifecycle.clone(),
+        };
         Ok(Self {
             reader,
             writer,

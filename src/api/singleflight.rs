@@ -10,12 +10,14 @@ use tracing::Instrument;
 use crate::daemon::runtime;
 use crate::error::{Error, catch_panic, catch_panic_async};
 use crate::flight::Flights;
-use crate::origin::{Running, Waiters};
+use crate::inputs::Inputs;
+use crate::origin::{self, Running, Waiters};
 
 /// Merges concurrent runs of the same work, and caches nothing.
 ///
 /// Clones share their flights. The work runs in a task of its own, so a cancelled caller neither
-/// stops nor repeats it. It has no deadline but the one that you put inside it.
+/// stops nor repeats it. It has no deadline but the one that you put inside it. What it reads from a
+/// cache is an input of each loader that waits for it.
 ///
 /// ```
 /// # use herdless::Singleflight;
@@ -29,7 +31,10 @@ use crate::origin::{Running, Waiters};
 /// assert!(tokens.is_empty());
 /// # Ok(()) }
 /// ```
-pub struct Singleflight<K, T>(Arc<Flights<K, Result<T, Error>, Waiters>>);
+pub struct Singleflight<K, T>(Arc<Flights<K, Outcome<T>, Waiters>>);
+
+/// The work's result, and what it read from caches.
+type Outcome<T> = Result<(T, Option<Arc<Inputs>>), Error>;
 
 impl<K, T> Singleflight<K, T>
 where
@@ -65,20 +70,25 @@ where
         F: Future<Output = T> + Send + 'static,
     {
         let runtime = runtime()?;
-        let joined = self.0.join(key);
-        let _nested = joined.shared.add_caller()?;
-        if let Some(leader) = joined.leader {
-            match catch_panic("the work", work) {
-                Ok(work) => {
-                    let work = Running::unlimited(joined.shared).scope(work);
-                    let flight =
-                        async { leader.complete(catch_panic_async("the work", work).await) };
-                    runtime.spawn(flight.in_current_span());
-                }
-                Err(error) => leader.complete(Err(error)),
-            }
+        let (joined, _nested) = origin::join(&self.0, &key)?;
+        let caller = origin::recording_load();
+        if caller.as_ref().is_some_and(|caller| caller.is_strict()) {
+            joined.shared.require_fresh_inputs();
         }
-        joined.receiver.result().await.unwrap_or_else(|| Err(Error::interrupted()))
+        if let Some(leader) = joined.leader {
+            let (work, running) =
+                (catch_panic("the work", work), Running::unlimited(joined.shared));
+            let run = async move {
+                let result = catch_panic_async("the work", origin::run_as(&running, work?)).await?;
+                Ok((result, running.take_inputs()))
+            };
+            runtime.spawn(async { leader.complete(run.await) }.in_current_span());
+        }
+        let (result, inputs) = joined.receiver.result().await.ok_or_else(Error::interrupted)??;
+        if let Some((caller, inputs)) = caller.zip(inputs) {
+            caller.inputs().add_inputs(&inputs);
+        }
+        Ok(result)
     }
 
     /// Makes later callers of `key` start anew. Running work goes on for those who wait for it.

@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::warm::Warmer;
 use crate::clock::Time;
 use crate::entry::{AnyKey, AnyValue, Seq};
-use crate::freshness::Stored;
 use crate::inspect::Inspector;
 use crate::observe::{Alarms, Event};
+use crate::plan::Stored;
 use crate::policy::Policy;
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -82,6 +82,6 @@ impl<K: AnyKey, V: AnyValue> Monitor<K, V> {
             is_warm || self.policy.refresh_ahead || !self.policy.stale_while_revalidate.is_zero();
         stored.record.content.is_some()
             && !left.is_zero()
-            && (stored.reload_failed || (!defended && left <= WARNING_TIME))
+            && (stored.failures > 0 || (!defended && left <= WARNING_TIME))
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
-use crate::clock::Clock;
+use crate::clock::{Clock, Time};
 use crate::entry::{AnyKey, AnyValue, Key, Want};
 use crate::error::Error;
 use crate::fill::{Filler, Purpose};
@@ -24,7 +24,7 @@ use crate::warm_keys::{Warm, WarmKeys};
 
 /// Far below the origin's default queue, which must have room for callers.
 const MAX_RUNNING: usize = 1_000;
-/// A manual clock wakes no timer, so the schedule is also polled.
+/// Neither a manual clock nor a write to an input wakes this task, so it also polls.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -69,7 +69,12 @@ impl<K: AnyKey, V: AnyValue> Warmer<K, V> {
 
     pub(super) async fn run(this: Weak<Self>) {
         let (mut running, mut ended) = (FuturesUnordered::new(), Vec::new());
+        let mut reviewed = Time::LONG_AGO;
         while let Some(this) = this.upgrade() {
+            if Time::now() > reviewed + LONGEST_SLEEP / 2 {
+                this.keys.review_inputs();
+                reviewed = Time::now();
+            }
             ended.extend(std::iter::from_fn(|| running.next().now_or_never().flatten()));
             for (key, state, outcome) in ended.drain(..) {
                 this.schedule_after_fill(&key, state, outcome);
@@ -97,7 +102,10 @@ impl<K: AnyKey, V: AnyValue> Warmer<K, V> {
             let (want, stored) = (Want::Young(state.interval), self.l1.get(key.borrowed(), now));
             let verified = stored.as_ref().filter(|it| it.freshness(now) != Freshness::Unverified);
             match verified.map(|stored| want.met_until(&stored.record.deadlines)) {
-                Some(due) if now < due => self.keys.reschedule(&key, state.turn, due, 0),
+                Some(due) if now < due => {
+                    self.keys.set_inputs(&key, stored.and_then(|it| it.record.provenance.inputs));
+                    self.keys.reschedule(&key, state.turn, due, 0);
+                }
                 _ => {
                     let (receiver, job) =
                         self.filler.refresh(key.clone(), want, stored.map(|it| it.born));
@@ -116,19 +124,19 @@ impl<K: AnyKey, V: AnyValue> Warmer<K, V> {
     /// The next turn follows from the result, and not from L1, which may decline an unread key.
     fn schedule_after_fill(&self, key: &Key<K>, state: Warm, outcome: Option<Outcome<V>>) {
         let now = self.clock.now();
-        let (at, failures) = match outcome {
-            Some(Ok(filled)) if filled.record.deadlines.span().is_zero() => {
+        let filled = outcome.and_then(Result::ok);
+        let (at, failures) = match filled.filter(|it| !it.record.provenance.is_built_from_stale()) {
+            Some(filled) if filled.record.deadlines.span().is_zero() => {
                 (now + state.interval.min(self.policy.ttl.load()).max(SHORTEST_INTERVAL), 0)
             }
-            Some(Ok(filled)) if !filled.overtaken => {
+            Some(filled) if !filled.overtaken => {
+                self.keys.set_inputs(key, filled.record.provenance.inputs);
                 let deadlines = &filled.record.deadlines;
                 let due = Want::Young(state.interval).met_until(deadlines);
                 (due.max(deadlines.loaded_at + SHORTEST_INTERVAL), 0)
             }
-            Some(Ok(_)) => (now + refresh_pause(0), 0),
-            Some(Err(_)) | None => {
-                (now + refresh_pause(state.failures), state.failures.saturating_add(1))
-            }
+            Some(_) => (now + refresh_pause(0), 0),
+            None => (now + refresh_pause(state.failures), state.failures.saturating_add(1)),
         };
         self.keys.reschedule(key, state.turn, at, failures);
     }

@@ -16,8 +16,8 @@ pub(super) struct Group<K, V> {
     pub(super) loader: Loader<K, V>,
     pub(super) deadline: Instant,
     pub(super) span: Span,
-    /// How often it has waited for a peer.
-    pub(super) waits: usize,
+    /// When it first waited for a peer.
+    pub(super) waiting_since: Option<Instant>,
 }
 
 impl<K: AnyKey, V: AnyValue> Group<K, V> {
@@ -38,7 +38,9 @@ impl<K: AnyKey, V: AnyValue> Group<K, V> {
             match job.step {
                 Step::AskRedis => asking.push(job),
                 Step::WaitForPeer => waiting.push(job),
-                _ if self.loader.takes_batches() => loading.push(job),
+                _ if self.loader.takes_batches() && !job.waiters().loads_alone() => {
+                    loading.push(job)
+                }
                 _ => alone.push(vec![job]),
             }
         }
@@ -54,8 +56,8 @@ impl<K: AnyKey, V: AnyValue> Group<K, V> {
     /// When to read again with no notice, since a lease holder that has died tells no one.
     pub(super) fn next_poll(&mut self) -> Instant {
         let mut pauses = backoff(Duration::from_millis(125), Duration::from_millis(250));
-        let pause = pauses.nth(self.waits.min(1)).unwrap_or_default();
-        self.waits += 1;
+        let pause = pauses.nth(self.waiting_since.is_some().into()).unwrap_or_default();
+        self.waiting_since.get_or_insert_with(Instant::now);
         (Instant::now() + pause).min(self.deadline)
     }
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::clock::{AtomicTime, Time};
-use crate::entry::{Admission, Content, Deadlines, Record, Seq};
-use crate::freshness::{Evidence, Stored};
+use crate::entry::{Admission, Content, Deadlines, Provenance, Record, Seq};
+use crate::freshness::Evidence;
+use crate::plan::Stored;
 use crate::policy::refresh_pause;
 
 // What a hit reads comes first, to share a cache line with the key.
@@ -19,6 +20,7 @@ pub(super) struct Entry<V> {
     pub(super) refresh_due: AtomicTime,
     /// The entry is known to have been valid at this [`Seq`].
     pub(super) checked: AtomicU64,
+    pub(super) provenance: Provenance,
     /// The tick in which moka last heard of a read.
     pub(super) reported: AtomicU16,
     failures: AtomicU8,
@@ -30,14 +32,19 @@ pub(super) struct Entry<V> {
 
 impl<V> Entry<V> {
     pub(super) fn new(admission: &Admission<V>, born: Seq) -> Self {
-        let Record { content, deadlines } = &admission.record;
+        let Record { content, deadlines, provenance } = &admission.record;
+        let refresh_due = match admission.failures {
+            0 => admission.refresh_due,
+            failures => deadlines.loaded_at + refresh_pause(failures),
+        };
         Self {
             content: content.clone(),
             hit_until: admission.hit_until,
-            refresh_due: AtomicTime::new(admission.refresh_due),
+            refresh_due: AtomicTime::new(refresh_due),
             checked: AtomicU64::new(born.0),
+            provenance: provenance.clone(),
             reported: AtomicU16::new(0),
-            failures: AtomicU8::new(0),
+            failures: AtomicU8::new(admission.failures),
             load_micros: admission.load_time.map(|took| {
                 NonZeroU32::MIN.saturating_add(took.as_micros().try_into().unwrap_or(u32::MAX))
             }),
@@ -49,11 +56,15 @@ impl<V> Entry<V> {
     pub(super) fn snapshot(&self, evidence: Evidence) -> Stored<V> {
         let micros = self.load_micros.map(|micros| u64::from(micros.get() - 1));
         Stored {
-            record: Record { content: self.content.clone(), deadlines: self.deadlines },
+            record: Record {
+                content: self.content.clone(),
+                deadlines: self.deadlines,
+                provenance: self.provenance.clone(),
+            },
             born: self.born,
             hit_until: self.hit_until,
             load_time: micros.map(Duration::from_micros),
-            reload_failed: self.failures.load(Ordering::Relaxed) > 0,
+            failures: self.failures.load(Ordering::Relaxed),
             evidence,
         }
     }

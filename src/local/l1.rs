@@ -19,9 +19,10 @@ use super::ledger::Ledger;
 use super::tickets::{Ticket, Tickets};
 use crate::clock::{AtomicTime, Time};
 use crate::entry::{
-    Admission, AnyKey, AnyValue, Content, Key, KeyHash, KeyRef, Record, Seq, tags_of,
+    Admission, AnyKey, AnyValue, Content, Key, KeyHash, KeyRef, Provenance, Record, Seq, tags_of,
 };
-use crate::freshness::{Evidence, Freshness, Stored, Validity, freshness};
+use crate::freshness::{Evidence, Freshness, Validity, freshness};
+use crate::plan::Stored;
 use crate::protocol::{HeardUntil, Liveness};
 
 pub(crate) struct L1<K, V> {
@@ -86,7 +87,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         self.index.find(key, Some(now), |_, entry| {
             // Liveness is read first: a new link records its gap before it says that it is live.
             let heard_until = self.live_until.get();
-            let evidence = Evidence::new(self.validity(entry), heard_until);
+            let evidence = with_inputs(self.validity(entry), heard_until, &entry.provenance, now);
             let until = entry.hit_until.min(entry.refresh_due.get());
             (freshness(until, evidence, now) == Freshness::Fresh).then(|| entry.content.clone())
         })
@@ -100,7 +101,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     {
         self.index.find(key, None, |key, entry| {
             let heard_until = self.heard_until(key, now);
-            let evidence = Evidence::new(self.validity(entry), heard_until);
+            let evidence = with_inputs(self.validity(entry), heard_until, &entry.provenance, now);
             (evidence.validity != Validity::Invalidated).then(|| entry.snapshot(evidence))
         })
     }
@@ -108,7 +109,18 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     /// The evidence for a record that is not in L1, and was obtained under this ticket number.
     pub(crate) fn evidence(&self, key: &K, record: &Record<V>, ticket: Seq, now: Time) -> Evidence {
         let heard_until = self.heard_until(key, now);
-        Evidence::new(self.ledger.judge(ticket, tags_of(&record.content)).0, heard_until)
+        let validity = self.validity_since(ticket, tags_of(&record.content));
+        with_inputs(validity, heard_until, &record.provenance, now)
+    }
+
+    /// What tags, `clear` and gaps have made of a value that was valid at `since`.
+    pub(crate) fn validity_since(&self, since: Seq, tags: &[String]) -> Validity {
+        self.ledger.judge(since, tags).0
+    }
+
+    /// Whether the key's entry is still the one that was stored under this ticket number.
+    pub(crate) fn holds(&self, key: &Key<K>, ticket: Seq) -> bool {
+        self.index.find(key.borrowed(), None, |_, entry| Some(entry.born)) == Some(ticket)
     }
 
     fn heard_until(&self, key: &K, now: Time) -> Time {
@@ -177,9 +189,12 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         self.tickets.lock(key.hash).is_valid(ticket) && !self.is_overtaken(ticket, record)
     }
 
-    /// Whether a tag's invalidation or a `clear` has come since the ticket.
+    /// Whether a tag's invalidation, a `clear` or a write to an input has come since the ticket.
     fn is_overtaken(&self, ticket: &Ticket, record: &Record<V>) -> bool {
-        self.ledger.judge(ticket.issued(), tags_of(&record.content)).0 == Validity::Invalidated
+        is_invalid(
+            self.validity_since(ticket.issued(), tags_of(&record.content)),
+            &record.provenance,
+        )
     }
 
     /// Whether a value for this key is not worth storing: L1 is full, holds nothing that the value
@@ -267,7 +282,8 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     /// Frees the entries that can never be served again.
     pub(crate) async fn sweep(&self, now: Time) {
         let dead = |entry: &Entry<V>| {
-            now >= entry.deadlines.stale_until || self.validity(entry) == Validity::Invalidated
+            now >= entry.deadlines.stale_until
+                || is_invalid(self.validity(entry), &entry.provenance)
         };
         let visit = |key: KeyRef<'_, K>, entry: &Entry<V>| {
             if dead(entry) {
@@ -290,4 +306,15 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         self.index.run_pending_tasks();
         (self.index.len(), self.index.weight())
     }
+}
+
+#[inline]
+fn with_inputs(own: Validity, heard_until: Time, provenance: &Provenance, now: Time) -> Evidence {
+    let evidence = Evidence::new(own, heard_until);
+    provenance.inputs.as_ref().map_or(evidence, |inputs| inputs.weaken(evidence, now))
+}
+
+fn is_invalid(own: Validity, provenance: &Provenance) -> bool {
+    provenance.inputs.as_ref().map_or(own, |inputs| own.max(inputs.validity()))
+        == Validity::Invalidated
 }

@@ -81,7 +81,8 @@ pub enum Event<K> {
     },
     /// A loaded value was not put in Redis, so each instance loads it for itself.
     NotShared {
-        /// Why: it is too large, or would not come back as it was written.
+        /// Why: it is too large, would not come back as it was written, or has an input that
+        /// Redis does not hold.
         error: Error,
     },
     /// The link to Redis changed state.

@@ -135,6 +135,8 @@ counters! {
     stale_origin_failed: StaleOriginFailed,
     /// Stale answers because the fill outlasted `soft_timeout`.
     stale_soft_timeout: StaleSoftTimeout,
+    /// Answers that were loaded for the call, and are stale because their loader read a stale value.
+    stale_inputs: StaleInputs,
     /// Answers from the fallback function.
     fallbacks: Fallbacks,
     /// Reads answered "absent" by the key validator.
@@ -145,7 +147,7 @@ counters! {
     redis_errors: RedisErrors,
     /// Entries in Redis that could not be read: foreign, damaged, or of another version.
     decode_failures: DecodeFailures,
-    /// Loaded values that were too large for Redis or could not be encoded, and stayed in L1.
+    /// Loaded values that stayed in L1: too large, not readable back, or with inputs not in Redis.
     encode_failures: EncodeFailures,
 }
 

@@ -15,14 +15,14 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::call::Origin;
+use super::call::{Built, Origin};
 use super::permits::Permit;
 use super::waiters::Waiters;
 use crate::error::{BoxError, Error};
 
 type BatchFn<K, V> =
     dyn Fn(Vec<K>) -> BoxFuture<'static, Result<HashMap<K, V>, BoxError>> + Send + Sync;
-type Values<V> = Result<Vec<Option<V>>, Error>;
+type Values<V> = Result<Built<Vec<Option<V>>>, Error>;
 
 pub(crate) struct BatchLoader<K, V> {
     loader: Box<BatchFn<K, V>>,
@@ -35,6 +35,12 @@ struct Request<K, V> {
     flights: Vec<Arc<Waiters>>,
     deadline: Instant,
     reply: oneshot::Sender<Values<V>>,
+}
+
+impl<K, V> Request<K, V> {
+    fn loads_alone(&self) -> bool {
+        self.flights.iter().any(|flight| flight.loads_alone())
+    }
 }
 
 /// Withdraws a request that is given up.
@@ -101,7 +107,7 @@ where
 
     fn gather(&self, first: Request<K, V>, max_keys: usize) -> Vec<Request<K, V>> {
         let mut waiting = self.waiting.lock();
-        if waiting.is_empty() {
+        if waiting.is_empty() || first.loads_alone() {
             return vec![first];
         }
         let mut keys: HashSet<&K> = first.keys.iter().collect();
@@ -111,7 +117,7 @@ where
                 break;
             }
             // After an invalidation two flights can ask for one key, and only one gets its value.
-            if !request.keys.iter().any(|key| keys.contains(key)) {
+            if !request.keys.iter().any(|key| keys.contains(key)) && !request.loads_alone() {
                 keys.extend(&request.keys);
                 chosen.push(*id);
             }
@@ -133,8 +139,9 @@ where
         let load = || async { (self.loader)(keys()).await };
         let mut found = origin.call(Some(permit), &flights, deadline, load).await;
         for Request { keys, reply, .. } in requests {
-            let values =
-                found.as_mut().map(|found| keys.iter().map(|key| found.remove(key)).collect());
+            let values = found.as_mut().map(|(found, inputs)| {
+                (keys.iter().map(|key| found.remove(key)).collect(), inputs.clone())
+            });
             let _ = reply.send(values.map_err(|error| error.clone()));
         }
     }

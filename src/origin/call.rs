@@ -13,16 +13,21 @@ use super::limit::acquire;
 use super::load_time::LoadTimeEstimate;
 use super::permits::{OriginLimit, Permit};
 use super::retry::Retry;
-use super::waiters::{Running, Upstream, Waiters};
+use super::scope::run_as;
+use super::waiters::{Admitted, Running, Upstream, Waiters};
 use crate::clock::{Clock, Time, deadline_after};
 use crate::error::{BoxError, Error, ErrorKind, catch_panic_async};
+use crate::inputs::Inputs;
 use crate::observe::{BreakerState, Counter, Event, Observer, Stats};
+
+/// What a loader gave, and what it read from caches on the way.
+pub(crate) type Built<T> = (T, Option<Arc<Inputs>>);
 
 pub(crate) struct Origin<K> {
     limit: OriginLimit,
     max_batch_size: usize,
     retry: Option<Retry>,
-    breaker: Option<(CircuitBreaker, Arc<Mutex<Circuit>>)>,
+    breaker: Option<(CircuitBreaker, Mutex<Circuit>)>,
     load_time: LoadTimeEstimate,
     load_timeout: Duration,
     clock: Clock,
@@ -81,7 +86,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         });
         limit.check()?;
         breaker.as_ref().map_or(Ok(()), CircuitBreaker::check)?;
-        let breaker = breaker.map(|rule| (rule, Arc::new(Mutex::new(Circuit::HEALTHY))));
+        let breaker = breaker.map(|rule| (rule, Mutex::new(Circuit::HEALTHY)));
         let load_time = LoadTimeEstimate::new(load_timeout);
         Ok(Self { limit, max_batch_size, retry, breaker, load_time, load_timeout, clock, observer })
     }
@@ -114,9 +119,26 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
     /// Such a load is part of the probe. Were it refused, a loader that reads its own cache could
     /// never close the circuit.
     fn probe_waits_for(&self, flights: &[Arc<Waiters>]) -> bool {
-        let Some((_, circuit)) = &self.breaker else { return false };
-        let loaders = Upstream::of(flights).loaders;
-        loaders.iter().flat_map(|loader| &loader.probes).any(|probed| Arc::ptr_eq(probed, circuit))
+        self.is_awaited_by(flights, |_, admitted| admitted.pass == Pass::Probe)
+    }
+
+    /// Whether one of this origin's batch loads is waiting for the flight.
+    pub(crate) fn batch_waits_for(&self, flight: &Arc<Waiters>) -> bool {
+        self.is_awaited_by(std::slice::from_ref(flight), |loader, _| loader.is_batch())
+    }
+
+    fn is_awaited_by(
+        &self,
+        flights: &[Arc<Waiters>],
+        is_it: fn(&Running, &Admitted) -> bool,
+    ) -> bool {
+        Upstream::of(flights).loaders.iter().any(|loader| {
+            loader.admitted.as_ref().is_some_and(|it| it.origin == self.id() && is_it(loader, it))
+        })
+    }
+
+    fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 
     pub(super) async fn call_once<T>(
@@ -124,7 +146,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         flights: &[Arc<Waiters>],
         deadline: Instant,
         load: impl Future<Output = Result<T, BoxError>>,
-    ) -> Result<T, Error> {
+    ) -> Result<Built<T>, Error> {
         let running = self.begin(None, flights, deadline).await?;
         self.run(running, deadline, load).await
     }
@@ -137,7 +159,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         flights: &[Arc<Waiters>],
         deadline: Instant,
         load: impl Fn() -> F,
-    ) -> Result<T, Error> {
+    ) -> Result<Built<T>, Error> {
         // Boxed, so that the task of a load with no retries stays small.
         let mut retry = self.retry.as_ref().map(|retry| (retry, Box::new(retry.delays.build())));
         let mut running = self.begin(permit, flights, deadline).await?;
@@ -174,8 +196,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
             .unwrap_or(Some(Pass::Ordinary))
             .or_else(|| self.probe_waits_for(flights).then_some(Pass::Ordinary))
             .ok_or_else(|| self.circuit_open())?;
-        let probed = self.breaker.as_ref().filter(|_| pass == Pass::Probe);
-        Ok(Running::new(flights, Some(permit), probed.map(|(_, circuit)| circuit.clone())))
+        Ok(Running::new(flights, Some(Admitted { origin: self.id(), permit, pass })))
     }
 
     async fn run<T>(
@@ -183,13 +204,13 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         running: Arc<Running>,
         deadline: Instant,
         load: impl Future<Output = Result<T, BoxError>>,
-    ) -> Result<T, Error> {
+    ) -> Result<Built<T>, Error> {
         let started = Time::now();
         self.observer.count(Counter::Loads);
         let load = pin!(async {
             timeout_at(deadline, load).await.map(|result| result.map_err(Error::loader))
         });
-        let result = match catch_panic_async("the loader", running.clone().scope(load)).await {
+        let result = match catch_panic_async("the loader", run_as(&running, load)).await {
             Ok(Ok(result)) => result,
             Ok(Err(_elapsed)) => Err(Error::timeout()),
             Err(panic) => Err(panic),
@@ -198,9 +219,9 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         self.observer.load_ended(took, result.as_ref().err());
         // The permit is held until these two know, or the next in the queue would slip through.
         self.load_time.record(took);
-        let pass = if running.probes.is_some() { Pass::Probe } else { Pass::Ordinary };
+        let pass = running.admitted.as_ref().map_or(Pass::Ordinary, |admitted| admitted.pass);
         self.report_to_breaker(pass, result.as_ref().err());
-        result
+        Ok((result?, running.take_inputs()))
     }
 
     fn report_to_breaker(&self, pass: Pass, error: Option<&Error>) {

@@ -34,7 +34,7 @@ pub(super) async fn acquire(
             queued = limit.enqueue(priority());
         }
         let mut loans: FuturesUnordered<_> = (upstream.loaders.into_iter())
-            .filter(|loader| loader.permit.as_ref().is_some_and(|permit| limit.issued(permit)))
+            .filter(|loader| loader.admitted.as_ref().is_some_and(|it| limit.issued(&it.permit)))
             .map(|loader| async { Some((loader.loan.clone().acquire_owned().await.ok()?, loader)) })
             .collect();
         if queued.turn.is_terminated() && loans.is_empty() {
@@ -115,14 +115,14 @@ mod tests {
                     0 | 1 if permits.pop().is_some() => model.release(),
                     2 if !waiters.is_empty() => model.leave(waiters.remove(chosen).id),
                     3 if waiters.get(chosen).is_some_and(|w| w.flight.callers() == 0) => {
-                        waiters[chosen].flight.add_caller().unwrap();
+                        waiters[chosen].flight.add_caller(None, false).ok().unwrap();
                         model.arrive(Priority::Caller, waiters[chosen].id);
                     }
                     _ => {
                         let flight = Arc::<Waiters>::default();
                         let priority = random.choice([Priority::Caller, Priority::Background]);
                         if priority == Some(Priority::Caller) {
-                            flight.add_caller().unwrap();
+                            flight.add_caller(None, false).ok().unwrap();
                         }
                         model.arrive(priority.unwrap(), id);
                         let flights = [flight.clone()];
@@ -158,7 +158,7 @@ mod tests {
         assert!((&mut turn).now_or_never().is_none());
 
         let caller = limit.enqueue(Priority::Caller);
-        flights[0].add_caller().unwrap();
+        flights[0].add_caller(None, false).ok().unwrap();
         assert!((&mut turn).now_or_never().is_none());
         drop((caller, permit));
         assert!(turn.now_or_never().unwrap().is_ok());

@@ -7,7 +7,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
 
 use super::batch::BatchLoader;
-use super::call::Origin;
+use super::call::{Built, Origin};
 use super::waiters::Waiters;
 use crate::entry::{AnyKey, AnyValue};
 use crate::error::{BoxError, Error};
@@ -54,12 +54,13 @@ impl<K: AnyKey, V: AnyValue> Loader<K, V> {
         origin: &Arc<Origin<K>>,
         (keys, flights): (Vec<Arc<K>>, Vec<Arc<Waiters>>),
         deadline: Instant,
-    ) -> Result<Vec<Option<V>>, Error> {
+    ) -> Result<Built<Vec<Option<V>>>, Error> {
+        let one = |(value, inputs)| (vec![value], inputs);
         match self {
-            Self::Once(load) => Ok(vec![origin.call_once(&flights, deadline, load).await?]),
+            Self::Once(load) => origin.call_once(&flights, deadline, load).await.map(one),
             Self::Shared(SharedLoader::Single(loader)) => {
                 let load = || async { loader(K::clone(&keys[0])).await };
-                Ok(vec![origin.call(None, &flights, deadline, load).await?])
+                origin.call(None, &flights, deadline, load).await.map(one)
             }
             Self::Shared(SharedLoader::Batch(loader)) => {
                 let keys = keys.iter().map(|key| K::clone(key)).collect();

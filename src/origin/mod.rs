@@ -9,6 +9,7 @@ mod load_time;
 mod loader;
 mod permits;
 mod retry;
+mod scope;
 mod waiters;
 
 pub(crate) use self::batch::BatchLoader;
@@ -17,4 +18,6 @@ pub(crate) use self::call::{Origin, OriginOptions};
 pub(crate) use self::loader::{Loader, SharedLoader, boxed};
 pub use self::permits::OriginLimit;
 pub use self::retry::Retry;
+pub(crate) use self::scope::{join, recording_load, run_as};
+pub use self::scope::{tracked, untracked};
 pub(crate) use self::waiters::{NestedWait, Running, Waiters};

@@ -1,25 +1,20 @@
-//! Who is waiting for a flight, which decides its place in the origin's queue.
+//! Who is waiting for a flight, which decides how its load runs.
 //!
 //! A loader that reads a cache waits for another flight. Those waits form a graph, which lets the
-//! awaited flight borrow the loader's permit, and turns a cycle into an error at once.
+//! awaited flight borrow the loader's permit, and shows a cycle at once.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use foldhash::HashSet;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, Semaphore};
 
-use super::breaker::Circuit;
+use super::breaker::Pass;
 use super::permits::Permit;
-use crate::error::{Error, ErrorKind};
-
-tokio::task_local! {
-    /// The load that the current task is running.
-    static RUNNING: Arc<Running>;
-}
+use crate::inputs::{Inputs, Recorder};
 
 /// The callers of one flight.
 #[derive(Default)]
@@ -30,17 +25,28 @@ pub(crate) struct Waiters {
     /// How often a first caller or another loader has joined.
     changes: AtomicU64,
     changed: Notify,
+    /// The length of the chain of loaders that started the flight.
+    depth: AtomicU32,
+    strict: AtomicBool,
+    alone: AtomicBool,
 }
 
 /// A loader, or a `Singleflight`'s work, that is being polled.
 pub(crate) struct Running {
-    pub(super) permit: Option<Permit>,
+    pub(super) admitted: Option<Admitted>,
     /// Held by the one load that has borrowed the permit.
     pub(super) loan: LazyLock<Arc<Semaphore>>,
     /// The flights that it is loading for.
     serves: Vec<Arc<Waiters>>,
-    /// The circuit whose half-open probe it is.
-    pub(super) probes: Option<Arc<Mutex<Circuit>>>,
+    inputs: Mutex<Recorder>,
+}
+
+/// How a loader got past its origin's limit and circuit breaker.
+pub(super) struct Admitted {
+    /// Tells that origin from any other.
+    pub(super) origin: usize,
+    pub(super) permit: Permit,
+    pub(super) pass: Pass,
 }
 
 /// The loaders that wait for some flights, directly or through other flights.
@@ -56,41 +62,72 @@ pub(crate) struct NestedWait {
     loader: Arc<Running>,
 }
 
+/// Why a loader must not wait for a flight: the flight is waiting for that loader.
+pub(super) enum Conflict {
+    Cycle,
+    /// The way leads through a batch, whose keys may be together only by chance.
+    SharedBatch,
+}
+
 impl Running {
-    pub(super) fn new(
-        serves: &[Arc<Waiters>],
-        permit: Option<Permit>,
-        probes: Option<Arc<Mutex<Circuit>>>,
-    ) -> Arc<Self> {
+    pub(super) fn new(serves: &[Arc<Waiters>], admitted: Option<Admitted>) -> Arc<Self> {
         let loan = LazyLock::new((|| Arc::new(Semaphore::new(1))) as fn() -> _);
-        Arc::new(Self { permit, loan, serves: serves.to_vec(), probes })
+        Arc::new(Self { admitted, loan, serves: serves.to_vec(), inputs: Mutex::default() })
     }
 
     /// Work that holds no permit.
     pub(crate) fn unlimited(serves: Arc<Waiters>) -> Arc<Self> {
-        Self::new(&[serves], None, None)
+        Self::new(&[serves], None)
     }
 
-    /// Runs `work` as this load, so that the flights which it waits for know of it.
-    pub(crate) fn scope<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
-        RUNNING.scope(self, work)
+    pub(super) fn depth(&self) -> u32 {
+        1 + self.serves.iter().map(|flight| flight.depth.load(Ordering::Relaxed)).fold(0, Ord::max)
+    }
+
+    pub(super) fn is_batch(&self) -> bool {
+        self.serves.len() > 1
+    }
+
+    pub(crate) fn serves(&self, flight: &Arc<Waiters>) -> bool {
+        self.serves.iter().any(|served| Arc::ptr_eq(served, flight))
+    }
+
+    /// Whether it must read its inputs strictly, because one of its callers takes nothing stale.
+    pub(crate) fn is_strict(&self) -> bool {
+        self.serves.iter().any(|flight| flight.strict.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn inputs(&self) -> MutexGuard<'_, Recorder> {
+        self.inputs.lock()
+    }
+
+    pub(crate) fn take_inputs(&self) -> Option<Arc<Inputs>> {
+        let recorder = std::mem::take(&mut *self.inputs.lock());
+        recorder.finish(self.serves.len())
     }
 }
 
 impl Waiters {
-    /// Counts the current task among the flight's callers.
-    pub(crate) fn add_caller(self: &Arc<Self>) -> Result<Option<NestedWait>, Error> {
+    /// Counts a caller, who may be a `loader`, and who `leads` the flight if it has just made it.
+    pub(super) fn add_caller(
+        self: &Arc<Self>,
+        loader: Option<&Arc<Running>>,
+        leads: bool,
+    ) -> Result<Option<NestedWait>, Conflict> {
         let first = self.callers.fetch_add(1, Ordering::AcqRel) == 0;
-        let wait = RUNNING
-            .try_with(|loader| NestedWait { waiters: self.clone(), loader: loader.clone() })
-            .ok();
-        if let Some(wait) = &wait {
+        let wait =
+            loader.map(|loader| NestedWait { waiters: self.clone(), loader: loader.clone() });
+        if let Some(loader) = loader {
             // The edge goes in first, so that of two loaders that close a cycle, one sees it.
-            self.loaders.lock().push(wait.loader.clone());
-            let upstream = Upstream::of(&wait.loader.serves);
-            if upstream.flights.iter().any(|(flight, _)| Arc::ptr_eq(flight, self)) {
-                let message = "a loader asked for a key whose load is waiting for that loader";
-                return Err(Error::new(ErrorKind::Cycle, message));
+            self.loaders.lock().push(loader.clone());
+            let reaches_self = |through: fn(&Running) -> bool| {
+                through(loader) && Upstream::through(&loader.serves, through).includes(self)
+            };
+            if leads {
+                self.depth.store(loader.depth(), Ordering::Relaxed);
+            } else if reaches_self(|_| true) {
+                let cycle = reaches_self(|loader| !loader.is_batch());
+                return Err(if cycle { Conflict::Cycle } else { Conflict::SharedBatch });
             }
         }
         if first || wait.is_some() {
@@ -104,16 +141,36 @@ impl Waiters {
     pub(crate) fn callers(&self) -> u64 {
         self.callers.load(Ordering::Acquire)
     }
+
+    /// From now on the flight's loader reads its inputs strictly.
+    pub(crate) fn require_fresh_inputs(&self) {
+        self.strict.store(true, Ordering::Relaxed);
+    }
+
+    /// A batch may be waiting for this flight while it holds the same key. So the flight joins no
+    /// batch, and takes over the key's lease instead of waiting for it.
+    pub(crate) fn load_alone(&self) {
+        self.alone.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn loads_alone(&self) -> bool {
+        self.alone.load(Ordering::Relaxed)
+    }
 }
 
 impl Upstream {
     pub(super) fn of(flights: &[Arc<Waiters>]) -> Self {
+        Self::through(flights, |_| true)
+    }
+
+    /// Follows only the loaders that `follows` accepts.
+    fn through(flights: &[Arc<Waiters>], follows: fn(&Running) -> bool) -> Self {
         let mut found = Self { loaders: Vec::new(), flights: Vec::new() };
         let (mut unvisited, mut seen) = (flights.to_vec(), HashSet::default());
         while let Some(waiters) = unvisited.pop() {
             let changes = waiters.changes.load(Ordering::SeqCst);
             for loader in waiters.loaders.lock().iter() {
-                if seen.insert(Arc::as_ptr(loader)) {
+                if follows(loader) && seen.insert(Arc::as_ptr(loader)) {
                     unvisited.extend_from_slice(&loader.serves);
                     found.loaders.push(loader.clone());
                 }
@@ -121,6 +178,10 @@ impl Upstream {
             found.flights.push((waiters, changes));
         }
         found
+    }
+
+    fn includes(&self, flight: &Arc<Waiters>) -> bool {
+        self.flights.iter().any(|(other, _)| Arc::ptr_eq(other, flight))
     }
 
     /// Ends when another caller may have joined one of the flights, perhaps with a permit to lend.

@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use crate::clock::Clock;
 use crate::entry::{
-    AnyKey, AnyValue, Cached, Content, Item, Key, KeyRef, Label, Seq, Source, Want,
+    AnyKey, AnyValue, Cached, Content, Item, Key, KeyRef, Label, Provenance, Record, Seq, Source,
+    Want,
 };
 use crate::error::{Error, ErrorKind, catch_panic};
-use crate::freshness::{
-    Evidence, Freshness, Plan, Refresh, Staleness, Stored, Tolerance, freshness, plan,
-};
+use crate::freshness::{Evidence, Freshness, freshness};
+use crate::job::Filled;
 use crate::local::L1;
 use crate::observe::{Counter, Observer};
+use crate::origin::Running;
+use crate::plan::{Plan, Refresh, Staleness, Stored, Tolerance, plan};
 use crate::policy::Policy;
 
 pub(crate) type Answer<V> = Result<Option<Cached<V>>, Error>;
@@ -26,6 +28,13 @@ pub(crate) enum Mode {
     Reload,
 }
 
+impl Mode {
+    /// The mode of a read that this load makes.
+    pub(crate) fn within(self, load: &Running) -> Self {
+        if self == Self::Normal && load.is_strict() { Self::Strict } else { self }
+    }
+}
+
 pub(crate) struct Answers<K, V> {
     pub(crate) l1: Arc<L1<K, V>>,
     pub(crate) clock: Clock,
@@ -36,7 +45,7 @@ pub(crate) struct Answers<K, V> {
 
 /// What L1 makes of a read that is not a plain hit.
 pub(crate) enum Look<V> {
-    Answer(Option<Cached<V>>, Option<DueRefresh>),
+    Answer(Served<V>, Option<DueRefresh>),
     Miss(Option<Unusable>),
 }
 
@@ -53,8 +62,46 @@ pub(crate) struct Unusable {
     pub(super) has_value: bool,
 }
 
-pub(super) fn answer<V>(content: Content<V>, source: Source, label: Label) -> Option<Cached<V>> {
-    content.map(|item| Cached::new(item, source, label))
+/// An answer, with what a loader that has asked for it needs to know of it.
+pub(crate) struct Served<V> {
+    pub(super) content: Content<V>,
+    source: Source,
+    /// Unlike a caller's `None`, an absence here can be stale.
+    pub(super) label: Label,
+    pub(super) provenance: Provenance,
+    /// The number of the ticket under which it was obtained.
+    pub(super) ticket: Seq,
+    /// A write came after that ticket, though not before the call.
+    pub(super) overtaken: bool,
+}
+
+impl<V> Served<V> {
+    pub(super) fn new(record: Record<V>, source: Source, label: Label, ticket: Seq) -> Self {
+        let Record { content, provenance, .. } = record;
+        Self { content, source, label, provenance, ticket, overtaken: false }
+    }
+
+    pub(super) fn from_fill(filled: Filled<V>, label: Label) -> Self {
+        let Filled { record, source, ticket, overtaken, .. } = filled;
+        Self { overtaken, ..Self::new(record, source, label, ticket) }
+    }
+
+    /// A `None` that comes from no entry.
+    pub(super) fn nothing() -> Self {
+        let (provenance, ticket, overtaken) = Default::default();
+        Self {
+            content: None,
+            source: Source::L1,
+            label: Label::Fresh,
+            provenance,
+            ticket,
+            overtaken,
+        }
+    }
+
+    pub(crate) fn into_cached(self) -> Option<Cached<V>> {
+        self.content.map(|item| Cached::new(item, self.source, self.label))
+    }
 }
 
 fn hit_counter<V>(content: &Content<V>) -> Counter {
@@ -71,7 +118,13 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
     {
         let content = self.l1.hit(key, self.clock.now_at_most());
         self.observer.read(key.hash, content.as_ref().map(hit_counter));
-        Some(answer(content?, Source::L1, Label::Fresh))
+        Some(content?.map(|item| Cached::new(item, Source::L1, Label::Fresh)))
+    }
+
+    /// Counts a read that does not take the path of a hit, as a use of its key.
+    pub(super) fn count_read(&self, key: KeyRef<'_, K>) {
+        self.l1.hit(key, self.clock.now());
+        self.observer.read(key.hash, None);
     }
 
     pub(super) fn tolerance(&self, mode: Mode) -> Tolerance {
@@ -107,7 +160,7 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
     }
 
     /// [`Self::look`] for a caller who will start no refresh.
-    pub(super) fn serve_now<Q>(&self, key: KeyRef<'_, Q>, mode: Mode) -> Option<Option<Cached<V>>>
+    pub(super) fn serve_now<Q>(&self, key: KeyRef<'_, Q>, mode: Mode) -> Option<Served<V>>
     where
         K: Borrow<Q>,
         Q: Eq + ?Sized,
@@ -118,16 +171,17 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         }
     }
 
-    fn serve(&self, stored: Stored<V>, staleness: Option<Staleness>) -> Option<Cached<V>> {
-        let content = stored.record.content;
+    fn serve(&self, stored: Stored<V>, staleness: Option<Staleness>) -> Served<V> {
+        let content = &stored.record.content;
         self.observer.count(match staleness.filter(|_| content.is_some()) {
-            None => hit_counter(&content),
+            None => hit_counter(content),
             Some(Staleness::Revalidating) => Counter::StaleRevalidating,
             Some(Staleness::RedisDown) => Counter::StaleRedisDown,
             Some(Staleness::OriginFailed) => Counter::StaleOriginFailed,
             Some(Staleness::SoftTimeout) => Counter::StaleSoftTimeout,
         });
-        answer(content, Source::L1, if staleness.is_some() { Label::Stale } else { Label::Fresh })
+        let label = if staleness.is_some() { Label::Stale } else { Label::Fresh };
+        Served::new(stored.record, Source::L1, label, stored.born)
     }
 
     /// The value that stands in for a failed or slow fill, in a call that began at `arrived`. It is
@@ -138,17 +192,17 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         mode: Mode,
         arrived: Seq,
         why: Staleness,
-    ) -> Option<Cached<V>> {
+    ) -> Option<Served<V>> {
         let now = self.clock.now();
         let stored = self.l1.get(key.borrowed(), now)?;
         if self.tolerance(mode) == Tolerance::FreshOnly || !stored.may_stand_in(&self.policy, now) {
             return None;
         }
         let evidence = Evidence { obtained_during_call: stored.born > arrived, ..stored.evidence };
-        match freshness(stored.hit_until, evidence, now) {
-            Freshness::Fresh => answer(stored.record.content, Source::L1, Label::Fresh),
+        Some(match freshness(stored.hit_until, evidence, now) {
+            Freshness::Fresh => Served::new(stored.record, Source::L1, Label::Fresh, stored.born),
             _ => self.serve(stored, Some(why)),
-        }
+        })
     }
 
     /// The answer after a failed fill: the stale value, else the fallback, else the error.
@@ -158,12 +212,12 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         mode: Mode,
         arrived: Seq,
         error: Error,
-    ) -> Answer<V> {
+    ) -> Result<Served<V>, Error> {
         if error.kind() == ErrorKind::InvalidKey {
             return Err(error);
         }
         if let Some(stale) = self.stand_in(key, mode, arrived, Staleness::OriginFailed) {
-            return Ok(Some(stale));
+            return Ok(stale);
         }
         let value = match &self.fallback {
             Some(fallback) if self.tolerance(mode) == Tolerance::Stale => {
@@ -174,6 +228,7 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         self.observer.count(Counter::Fallbacks);
         let (loaded_at, clock) = (self.clock.now(), self.clock.clone());
         let item = Item { value, tags: Box::default(), loaded_at, clock };
-        Ok(answer(Some(Arc::new(item)), Source::Fallback, Label::Stale))
+        let (content, source, label) = (Some(Arc::new(item)), Source::Fallback, Label::Stale);
+        Ok(Served { content, source, label, ..Served::nothing() })
     }
 }

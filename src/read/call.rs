@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::answers::{Answer, Answers, Mode, answer};
+use super::answers::{Answers, Mode, Served};
 use crate::clock::{Time, deadline_after};
-use crate::entry::{AnyKey, AnyValue, Cached, Key, Label, Seq, Want};
-use crate::error::Error;
+use crate::entry::{AnyKey, AnyValue, Key, Label, Seq, Want};
+use crate::error::{Error, ErrorKind};
 use crate::flight::{Delay, Joined, Receiver, Update};
-use crate::freshness::{Freshness, Staleness, Validity, freshness};
+use crate::freshness::{Evidence, Freshness, Validity, freshness};
 use crate::job::{Filled, Job, KeyFlights, Outcome};
 use crate::observe::Counter;
-use crate::origin::{NestedWait, Waiters};
+use crate::origin::{self, NestedWait, Waiters};
+use crate::plan::{Staleness, Tolerance};
 
 /// A fill ends itself at the load timeout. Its callers give up this much later, in case its
 /// loader blocks the thread or its runtime is not being driven.
@@ -55,8 +56,11 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
 
     /// Fails if the caller is a loader that the flight is itself waiting for.
     pub(super) fn join(&self, key: &Key<K>, replaces: Option<Seq>) -> Result<Joining<K, V>, Error> {
-        let Joined { receiver, shared: waiters, leader } = self.flights.join(key.clone());
-        let _nested = waiters.add_caller()?;
+        let (Joined { receiver, shared: waiters, leader }, _nested) =
+            origin::join(self.flights, key)?;
+        if self.answers.tolerance(self.mode) == Tolerance::FreshOnly {
+            waiters.require_fresh_inputs();
+        }
         let want = if self.mode == Mode::Reload { Want::Reload } else { Want::Fresh };
         let job = leader.map(|leader| Job::new(leader, key.clone(), want, replaces));
         if job.is_none() {
@@ -66,22 +70,28 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
     }
 
     /// Waits for the flight. `None` means that it died, or that its result will not do.
-    pub(super) async fn wait(&self, key: &Key<K>, mut waiter: Waiter<V>) -> Option<Answer<V>> {
+    pub(super) async fn wait(
+        &self,
+        key: &Key<K>,
+        mut waiter: Waiter<V>,
+    ) -> Option<Result<Served<V>, Error>> {
         let (mut until, last) = (self.soft_deadline, self.deadline + GRACE);
         loop {
             let stand_in = match timeout_at(until, waiter.receiver.next()).await {
                 Ok(Update::Completed(Ok(filled))) => {
-                    return self.take(key, filled, waiter.leads).map(Ok);
+                    return self.take(key, filled, waiter.leads);
                 }
                 Ok(Update::Completed(Err(error))) => return Some(self.recover(key, error)),
                 Ok(Update::Abandoned) => return None,
                 // A fresh one is this very flight's, which is about to complete.
                 Ok(Update::Delayed(Delay::Failure)) => {
-                    self.stand_in(key, Staleness::RedisDown).filter(Cached::is_stale)
+                    self.stand_in(key, Staleness::RedisDown).filter(|it| it.label == Label::Stale)
                 }
                 Ok(Update::Delayed(Delay::Progress)) => {
                     until = self.soft_deadline;
-                    self.answers.serve_now(key.borrowed(), self.mode).flatten()
+                    self.answers
+                        .serve_now(key.borrowed(), self.mode)
+                        .filter(|it| it.content.is_some())
                 }
                 Err(_) if until == last => {
                     self.flights.detach_this(key, &waiter.waiters);
@@ -92,7 +102,7 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
                     self.stand_in(key, Staleness::SoftTimeout)
                 }
             };
-            if stand_in.is_some() {
+            if let Some(stand_in) = stand_in {
                 return Some(Ok(stand_in));
             }
         }
@@ -100,34 +110,50 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
 
     /// The answer that a flight's result gives this call, if it gives one. A flight that the call
     /// leads has obtained or checked its result during the call.
-    fn take(&self, key: &Key<K>, filled: Filled<V>, leads: bool) -> Option<Option<Cached<V>>> {
-        let Filled { record, source, want, ticket, started, overtaken } = filled;
-        let obtained_during_call = leads || ticket > self.arrived;
-        if self.mode == Mode::Reload && !(obtained_during_call && want == Want::Reload) {
+    fn take(
+        &self,
+        key: &Key<K>,
+        filled: Filled<V>,
+        leads: bool,
+    ) -> Option<Result<Served<V>, Error>> {
+        let Filled { record, want, ticket, started, overtaken, .. } = &filled;
+        let obtained_during_call = leads || *ticket > self.arrived;
+        if self.mode == Mode::Reload && !(obtained_during_call && *want == Want::Reload) {
             return None;
         }
-        // Invalidating a tag, a gap and a silent link detach no flight, so they are checked here.
+        // A tag's invalidation, a write to an input and a silent link detach no flight, so the
+        // result is judged here. Stale inputs decide only its label.
         let now = self.arrived_at;
-        let mut evidence = self.answers.l1.evidence(&key.value, &record, ticket, now);
-        evidence.obtained_during_call = obtained_during_call;
-        if overtaken {
-            evidence.validity = Validity::Invalidated;
-        }
+        let known = self.answers.l1.evidence(&key.value, record, *ticket, now);
+        let validity = if *overtaken { Validity::Invalidated } else { known.validity };
+        let evidence =
+            Evidence { validity, obtained_during_call, built_from_stale: false, ..known };
         // A value that is not cached at all still serves those who came before its load ended.
         let load_ended = record.deadlines.loaded_at + Duration::from_nanos(1);
         let fresh_until = record.deadlines.fresh_until.max(load_ended);
-        match freshness(fresh_until, evidence.with_load_from(started), now) {
-            Freshness::Fresh => Some(answer(record.content, source, Label::Fresh)),
-            Freshness::CutOff => self.answers.serve_now(key.borrowed(), self.mode),
+        match freshness(fresh_until, evidence.with_load_from(*started), now) {
+            Freshness::Fresh if !known.built_from_stale => {
+                Some(Ok(Served::from_fill(filled, Label::Fresh)))
+            }
+            Freshness::Fresh if self.answers.tolerance(self.mode) == Tolerance::Stale => {
+                self.answers.observer.count(Counter::StaleInputs);
+                Some(Ok(Served::from_fill(filled, Label::Stale)))
+            }
+            Freshness::Fresh if leads => {
+                let message =
+                    "the loader read a stale value, so a strict read cannot take its result";
+                Some(Err(Error::new(ErrorKind::Loader, message)))
+            }
+            Freshness::CutOff => self.answers.serve_now(key.borrowed(), self.mode).map(Ok),
             _ => None,
         }
     }
 
-    pub(super) fn stand_in(&self, key: &Key<K>, why: Staleness) -> Option<Cached<V>> {
+    pub(super) fn stand_in(&self, key: &Key<K>, why: Staleness) -> Option<Served<V>> {
         self.answers.stand_in(key, self.mode, self.arrived, why)
     }
 
-    pub(super) fn recover(&self, key: &Key<K>, error: Error) -> Answer<V> {
+    pub(super) fn recover(&self, key: &Key<K>, error: Error) -> Result<Served<V>, Error> {
         self.answers.recover(key, self.mode, self.arrived, error)
     }
 }

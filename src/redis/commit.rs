@@ -1,9 +1,12 @@
 //! Storing a loaded value, if its entry still carries the lease's token.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::envelope::{Contents, Token};
 use super::keys::Address;
 use super::lease::Lease;
 use super::link::{Command, Fault, Reply};
@@ -19,12 +22,21 @@ use crate::protocol::Committed;
 
 /// A finished load, on its way to Redis.
 pub(super) struct Commit<'a> {
-    pub(super) address: &'a Address,
-    pub(super) lease: Lease,
+    address: &'a Address,
+    lease: Lease,
     /// `None` removes the old value and stores nothing.
-    pub(super) value: Option<Packed>,
-    /// Every instance hears of a reload. Other fills wake only those that wait for the lease.
-    pub(super) want: Want,
+    value: Option<Packed>,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Only the instances that wait for the lease hear of it.
+    Fill,
+    /// The entry has this very value already, so it keeps its version and its dependants.
+    Unchanged,
+    /// It is a write, which every instance hears of.
+    Reload,
 }
 
 pub(super) struct Committer {
@@ -34,7 +46,29 @@ pub(super) struct Committer {
     pub(super) store: Arc<Store>,
 }
 
-impl Commit<'_> {
+impl<'a> Commit<'a> {
+    /// `old` is the value that the lease has left readable.
+    pub(super) fn new(
+        address: &'a Address,
+        (lease, old): (Lease, Option<Contents>),
+        mut value: Option<Packed>,
+        want: Want,
+    ) -> Self {
+        let kind = match (want, value.as_mut().zip(old)) {
+            (Want::Reload, _) => Kind::Reload,
+            (_, Some((new, old))) if new.digest() == old.digest => {
+                new.fill = old.fill.refreshed();
+                Kind::Unchanged
+            }
+            _ => Kind::Fill,
+        };
+        Self { address, lease, value, kind }
+    }
+
+    pub(super) fn fill(&self) -> Option<Token> {
+        self.value.as_ref().map(|value| value.fill)
+    }
+
     fn tags(&self) -> impl Iterator<Item = &str> {
         self.value.iter().flat_map(|value| &value.tags).map(String::as_str)
     }
@@ -46,8 +80,10 @@ impl Committer {
     pub(super) async fn commit(&self, commits: &[Commit<'_>]) -> Vec<Committed> {
         commits.iter().for_each(|commit| commit.lease.note_committing());
         let (read, query) = self.metadata.query(commits.iter().flat_map(Commit::tags).collect());
-        let commands: Vec<_> = commits.iter().map(|it| self.command(it)).chain([read]).collect();
+        let stores = commits.iter().map(|commit| self.command(commit));
+        let commands: Vec<_> = stores.chain([read]).chain(self.keep_inputs(commits)).collect();
         let mut replies = self.namespace.run(&commands).await;
+        replies.truncate(commits.len() + 1);
         let records = replies.pop().map(|it| self.metadata.records(query.ignoring_queued(), it));
         let records = records.and_then(Result::ok);
         let outcome = |(commit, reply): (&Commit<'_>, _)| {
@@ -59,23 +95,46 @@ impl Committer {
         commits.iter().zip(replies).map(outcome).collect()
     }
 
-    fn command(&self, Commit { address, lease, value, want }: &Commit<'_>) -> Command {
+    fn command(&self, Commit { address, lease, value, kind }: &Commit<'_>) -> Command {
         let suffix = self.namespace.names.suffix(address);
-        let (topic, when) = match want {
-            Want::Reload => (Topic::Key(suffix), "always"),
-            _ => (Topic::Wake(suffix), "waiters"),
+        let begin = |script, topic| {
+            let command = Command::script(script, &address.0).arg(lease.token.bytes());
+            command.arg(&self.namespace.names.channel).arg(self.namespace.notice(topic))
         };
-        let command = Command::script(&scripts::COMMIT, &address.0)
-            .arg(lease.token.bytes())
-            .arg(&self.namespace.names.channel)
-            .arg(self.namespace.notice(topic))
-            .arg(when);
+        let commit = || match kind {
+            Kind::Reload => begin(&scripts::COMMIT, Topic::Key(suffix)).arg("always"),
+            _ => begin(&scripts::COMMIT, Topic::Wake(suffix)).arg("waiters"),
+        };
         match (value, self.namespace.link.offset(&address.0)) {
-            (Some(value), Ok(offset)) => {
-                self.store.add_value(command, value, lease.token, lease.metadata, offset)
+            (Some(value), Ok(offset)) if *kind == Kind::Unchanged => {
+                let refresh = begin(&scripts::REFRESH, Topic::Wake(suffix));
+                self.store.add_stamps(refresh, value, lease.metadata, offset)
             }
-            _ => command,
+            (Some(value), Ok(offset)) => {
+                self.store.add_value(commit(), value, lease.metadata, offset)
+            }
+            _ => commit(),
         }
+    }
+
+    /// A missing input makes a value a miss, so each is kept in Redis for as long as the value is.
+    /// Its own deadlines do not move.
+    fn keep_inputs(&self, commits: &[Commit<'_>]) -> Vec<Command> {
+        let mut lives = HashMap::<_, HashMap<_, Duration>>::default();
+        for value in commits.iter().filter_map(|commit| commit.value.as_ref()) {
+            for input in &value.inputs {
+                let life = lives.entry(&*input.cache).or_default().entry(&*input.key).or_default();
+                *life = value.life().max(*life);
+            }
+        }
+        let keep = |(cache, keys): (&str, HashMap<&[u8], Duration>)| {
+            let names = self.namespace.names_of(cache);
+            let keep = |(key, life)| {
+                Command::native("PEXPIRE", &names.address_with(key).0).arg(life).arg("GT")
+            };
+            keys.into_iter().map(keep).collect::<Vec<_>>()
+        };
+        lives.into_iter().flat_map(keep).collect()
     }
 
     fn take_reply(&self, commit: &Commit<'_>, reply: Result<Reply, Fault>) -> Committed {
@@ -88,7 +147,7 @@ impl Committer {
         if !reply.is_yes() {
             return Committed::Refused;
         }
-        if commit.want == Want::Reload {
+        if commit.kind == Kind::Reload {
             // The default mark settles no queued write: the load may be older than any of them.
             let target = Target::Key(commit.address.clone());
             self.log.lock().confirm(target, Mark::default(), reply.replication_id);

@@ -2,15 +2,27 @@
 //!
 //! docs/wire-format.md has the layout, and `lua/header.lua` repeats the header's offsets.
 
+use std::hash::BuildHasher;
 use std::num::NonZeroU64;
 
 use bytes::{Buf, BufMut};
+use foldhash::quality::FixedState;
 
 use super::link::RedisTime;
 use crate::entry::Deadlines;
+use crate::inputs::MAX_INPUTS;
 
-const MAGIC: &[u8; 3] = b"\xffhl";
-const FORMAT: u8 = 1;
+/// The first bytes of an entry with no inputs, and of one with inputs. The magic differs so that a
+/// reader of format 1 replaces the latter. It would leave an entry of a later format in place, and
+/// its `reload` would then reach neither Redis nor its peers.
+const FORMAT_1: &[u8; 4] = b"\xffhl\x01";
+const FORMAT_2: &[u8; 4] = b"\xffhi\x02";
+/// The start of an entry, which has all that is needed to check it as an input.
+pub(super) const STAMP_LEN: usize = 52;
+/// The fill id, the stamps and the deadlines: all that changes if a load gives an equal value.
+pub(super) const REFRESHED: std::ops::Range<usize> = 4..84;
+/// This many low bits of a fill id are the value's version. The rest count its refreshes.
+const VERSION_BITS: u32 = 48;
 /// The start of the header, which changes with every fill and every lease.
 const IDENTITY_LEN: usize = 28;
 const HEADER_LEN: usize = 37;
@@ -25,6 +37,16 @@ pub(super) struct Token(pub(super) NonZeroU64);
 impl Token {
     pub(super) fn bytes(self) -> Vec<u8> {
         self.0.get().to_be_bytes().to_vec()
+    }
+
+    /// What a dependant lists of the value that has this fill id.
+    pub(super) fn version(self) -> u64 {
+        self.0.get() & ((1 << VERSION_BITS) - 1)
+    }
+
+    /// The fill id of an equal value that replaces this one.
+    pub(super) fn refreshed(self) -> Self {
+        NonZeroU64::new(self.0.get().wrapping_add(1 << VERSION_BITS)).map_or(self, Self)
     }
 }
 
@@ -44,7 +66,7 @@ pub(crate) struct MetadataVersion {
 }
 
 /// Who can read a payload. Where two differ, the greater keeps the entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Version {
     pub(super) schema: u32,
     pub(super) codec: u16,
@@ -67,9 +89,34 @@ pub(super) struct Body<'a> {
     pub(super) deadlines: Deadlines<RedisTime>,
     pub(super) tags: Vec<&'a str>,
     pub(super) payload: &'a [u8],
+    pub(super) inputs: Vec<Input<'a>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An entry that a value was built from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Input<'a> {
+    pub(super) cache: &'a str,
+    /// As in the name of its entry.
+    pub(super) key: &'a [u8],
+    pub(super) version: u64,
+    pub(super) tags: Vec<&'a str>,
+}
+
+/// Which value an entry holds, and the state of its cache's metadata before it was loaded.
+#[derive(Clone, Copy)]
+pub(super) struct Stamp {
+    pub(super) fill: Token,
+    pub(super) metadata: MetadataVersion,
+}
+
+/// Enough of a stored value to tell whether a new one is equal to it.
+#[derive(Clone, Copy)]
+pub(super) struct Contents {
+    pub(super) fill: Token,
+    pub(super) digest: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Absent = 0,
     Plain = 1,
@@ -92,8 +139,7 @@ impl<'a> Envelope<'a> {
     pub(super) fn encode(&self) -> Vec<u8> {
         let body_len = self.body.as_ref().map_or(0, |body| FIXED_BODY_LEN + body.variable_len());
         let mut out = Vec::with_capacity(HEADER_LEN + body_len);
-        out.put_slice(MAGIC);
-        out.put_u8(FORMAT);
+        out.put_slice(if self.has_inputs() { FORMAT_2 } else { FORMAT_1 });
         out.put_u64(self.body.as_ref().map_or(0, |body| body.fill.0.get()));
         out.put_u64(self.lease.map_or(0, |(token, _)| token.0.get()));
         out.put_i64(self.lease.map_or(0, |(_, deadline)| deadline.0));
@@ -105,10 +151,18 @@ impl<'a> Envelope<'a> {
         out
     }
 
+    fn has_inputs(&self) -> bool {
+        self.body.as_ref().is_some_and(|body| !body.inputs.is_empty())
+    }
+
     pub(super) fn parse(bytes: &'a [u8]) -> Result<Self, Unreadable> {
-        match bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first) {
-            Some((&FORMAT, rest)) => Self::parse_current(rest).ok_or(Unreadable::Malformed),
-            Some((&format, _)) if format > FORMAT => Err(Unreadable::NewerFormat),
+        match bytes.split_first_chunk() {
+            Some((format @ (FORMAT_1 | FORMAT_2), rest)) => Self::parse_current(rest)
+                .filter(|envelope| envelope.has_inputs() == (format == FORMAT_2))
+                .ok_or(Unreadable::Malformed),
+            Some(([0xff, b'h', b'l', 2..=0xff] | [0xff, b'h', b'i', 3..=0xff], _)) => {
+                Err(Unreadable::NewerFormat)
+            }
             _ => Err(Unreadable::Malformed),
         }
     }
@@ -142,11 +196,23 @@ impl<'a> Body<'a> {
         for time in [loaded_at, refresh_at, fresh_until, stale_until] {
             out.put_i64(time.0);
         }
-        out.put_u32(self.tags.len() as u32);
-        for chunk in self.tags.iter().map(|tag| tag.as_bytes()).chain([self.payload]) {
-            out.put_u32(chunk.len() as u32);
-            out.put_slice(chunk);
+        put_tags(out, &self.tags);
+        put_chunk(out, self.payload);
+        if !self.inputs.is_empty() {
+            out.put_u32(self.inputs.len() as u32);
         }
+        for Input { cache, key, version, tags } in &self.inputs {
+            put_chunk(out, cache.as_bytes());
+            put_chunk(out, key);
+            out.put_u64(*version);
+            put_tags(out, tags);
+        }
+    }
+
+    pub(super) fn contents(&self) -> Contents {
+        let Self { fill, kind, version, tags, payload, inputs, .. } = self;
+        let digest = FixedState::default().hash_one((kind, version, tags, payload, inputs));
+        Contents { fill: *fill, digest }
     }
 
     fn parse(fill: Token, mut rest: &'a [u8]) -> Option<Self> {
@@ -158,12 +224,9 @@ impl<'a> Body<'a> {
         let times @ [loaded_at, refresh_at, fresh_until, stale_until] =
             [time()?, time()?, time()?, time()?];
         let deadlines = Deadlines { loaded_at, refresh_at, fresh_until, stale_until };
-        let tag_count = rest.try_get_u32().ok().filter(|count| *count as usize <= MAX_TAGS)?;
-        let tags = (0..tag_count)
-            .map(|_| str::from_utf8(chunk(&mut rest)?).ok())
-            .collect::<Option<_>>()?;
-        let payload = chunk(&mut rest)?;
-        let fits_kind = kind != Kind::Absent || (tag_count == 0 && payload.is_empty());
+        let (tags, payload) = (tags(&mut rest)?, chunk(&mut rest)?);
+        let inputs = if rest.is_empty() { Vec::new() } else { inputs(&mut rest)? };
+        let fits_kind = kind != Kind::Absent || (tags.is_empty() && payload.is_empty());
         (rest.is_empty() && times.is_sorted() && fits_kind).then_some(Self {
             fill,
             kind,
@@ -172,8 +235,45 @@ impl<'a> Body<'a> {
             deadlines,
             tags,
             payload,
+            inputs,
         })
     }
+}
+
+impl Stamp {
+    /// From an entry's first [`STAMP_LEN`] bytes. `None` if it holds no value that we could read.
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+        let number = |offset| bytes.get(offset..)?.first_chunk().copied().map(u64::from_be_bytes);
+        let (generation, counter) = (Generation(number(29)?), TagCounter(number(44)?));
+        let fill = Token(NonZeroU64::new(number(4)?)?);
+        let is_ours = bytes.starts_with(FORMAT_1) || bytes.starts_with(FORMAT_2);
+        is_ours.then_some(Self { fill, metadata: MetadataVersion { generation, counter } })
+    }
+}
+
+fn put_chunk(out: &mut Vec<u8>, chunk: &[u8]) {
+    out.put_u32(chunk.len() as u32);
+    out.put_slice(chunk);
+}
+
+fn put_tags(out: &mut Vec<u8>, tags: &[&str]) {
+    out.put_u32(tags.len() as u32);
+    tags.iter().for_each(|tag| put_chunk(out, tag.as_bytes()));
+}
+
+fn inputs<'a>(rest: &mut &'a [u8]) -> Option<Vec<Input<'a>>> {
+    let count =
+        rest.try_get_u32().ok().filter(|count| (1..=MAX_INPUTS).contains(&(*count as usize)))?;
+    let input = |_| {
+        let (cache, key) = (str::from_utf8(chunk(rest)?).ok()?, chunk(rest)?);
+        Some(Input { cache, key, version: rest.try_get_u64().ok()?, tags: tags(rest)? })
+    };
+    (0..count).map(input).collect()
+}
+
+fn tags<'a>(rest: &mut &'a [u8]) -> Option<Vec<&'a str>> {
+    let count = rest.try_get_u32().ok().filter(|count| *count as usize <= MAX_TAGS)?;
+    (0..count).map(|_| str::from_utf8(chunk(rest)?).ok()).collect()
 }
 
 fn chunk<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
@@ -210,6 +310,7 @@ pub(super) mod tests {
             deadlines: deadlines([-8, 9, 10, 11]),
             tags: vec!["é", ""],
             payload: b"xyz",
+            inputs: Vec::new(),
         };
         Envelope {
             generation: Generation(4),
@@ -230,6 +331,29 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn format_2_has_these_bytes() {
+        let input = Input { cache: "rows", key: b"42", version: 12, tags: vec!["t"] };
+        let body = sample().body.map(|body| Body { inputs: vec![input], ..body });
+        let envelope = Envelope { body, ..sample() };
+        let inputs = b"\0\0\0\x01\0\0\0\x04rows\0\0\0\x0242\0\0\0\0\0\0\0\x0c\0\0\0\x01\0\0\0\x01t";
+        let golden = [b"\xffhi\x02", &sample().encode()[4..], inputs].concat();
+        assert_eq!(envelope.encode(), golden);
+        assert_eq!(Envelope::parse(&golden), Ok(envelope));
+        let Stamp { fill, metadata } = Stamp::parse(&golden[..STAMP_LEN]).unwrap();
+        assert_eq!(
+            (fill, metadata.generation, metadata.counter),
+            (token(1), Generation(4), TagCounter(7))
+        );
+    }
+
+    #[test]
+    fn a_refresh_changes_the_fill_id_and_keeps_the_version() {
+        for fill in [1, 1 << VERSION_BITS, u64::MAX].map(token) {
+            assert!(fill.refreshed() != fill && fill.refreshed().version() == fill.version());
+        }
+    }
+
+    #[test]
     fn there_is_a_most_to_the_tags() {
         for (count, readable) in [(MAX_TAGS, true), (MAX_TAGS + 1, false)] {
             let body = sample().body.map(|body| Body { tags: vec![""; count], ..body });
@@ -247,6 +371,7 @@ pub(super) mod tests {
             kind in prop::sample::select(&[Kind::Absent, Kind::Plain, Kind::Lz4][..]),
             tags in prop::collection::vec("(?s).{0,8}", 0..4),
             payload in any::<Vec<u8>>(),
+            inputs in prop::collection::vec(any::<(String, Vec<u8>, u64, Option<String>)>(), 0..3),
         ) {
             times.sort_unstable();
             let (tags, payload) = if kind == Kind::Absent { <_>::default() } else { (tags, payload) };
@@ -261,6 +386,9 @@ pub(super) mod tests {
                     deadlines: deadlines(times),
                     tags: tags.iter().map(String::as_str).collect(),
                     payload: &payload,
+                    inputs: inputs.iter().map(|(cache, key, version, tag)| {
+                        Input { cache, key, version: *version, tags: tag.as_deref().into_iter().collect() }
+                    }).collect(),
                 }),
             };
             let bytes = envelope.encode();

@@ -351,7 +351,7 @@ impl RedisBuilder {
         )?;
         let settings =
             Settings { mode: topology.mode(), dialer, database, key_prefix, command_timeout };
-        Ok(Redis(Arc::new((Arc::new(Link::new(topology, settings)), Arc::default()))))
+        Ok(Redis(Arc::new((Arc::new(Link::new(topology, settings)), Arc::new(Registry::new())))))
     }
 }
 

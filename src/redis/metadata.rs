@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout_at;
 
 use super::envelope::{Generation, MetadataVersion, TagCounter};
+use super::keys::Names;
 use super::link::{Command, Fault, Reply};
 use super::namespace::Namespace;
 use super::replay::ReplayLog;
@@ -227,14 +228,7 @@ impl Metadata {
 
     /// The command that reads these tags' records. Its reply goes to [`Self::records`].
     pub(super) fn query<'a>(&self, tags: Vec<&'a str>) -> (Command, TagQuery<'a>) {
-        let fields = ["generation", "counter", "floor"].into_iter();
-        let read = Command::native("ZMSCORE", &self.namespace.names.metadata);
-        let read = fields.fold(read, Command::arg);
-        let read = tags.iter().fold(read, |read, tag| read.arg(format!("#{tag}")));
-        let log = self.log.lock();
-        let queued = tags.iter().copied().filter(|tag| log.covers_tag(tag)).collect();
-        let read = if log.metadata_was_written_lately() { read.checking_history() } else { read };
-        (read, TagQuery { tags, queued })
+        TagQuery::new(&self.namespace.names, tags, Some(&self.log.lock()))
     }
 
     /// Reads the reply, and takes note of the version that it shows in passing.
@@ -256,12 +250,28 @@ impl Metadata {
 }
 
 impl<'a> TagQuery<'a> {
+    /// The query and its command. `log` is that of the cache, if this instance has it.
+    pub(super) fn new(
+        names: &Names,
+        tags: Vec<&'a str>,
+        log: Option<&ReplayLog>,
+    ) -> (Command, Self) {
+        let fields = ["generation", "counter", "floor"].into_iter();
+        let read = fields.fold(Command::native("ZMSCORE", &names.metadata), Command::arg);
+        let mut read = tags.iter().fold(read, |read, tag| read.arg(format!("#{tag}")));
+        if log.is_some_and(ReplayLog::metadata_was_written_lately) {
+            read = read.checking_history();
+        }
+        let queued = tags.iter().filter(|tag| log.is_some_and(|log| log.covers_tag(tag)));
+        (read, Self { queued: queued.copied().collect(), tags })
+    }
+
     /// For a caller whose L1 ticket already answers for this instance's own invalidations.
     pub(super) fn ignoring_queued(self) -> Self {
         Self { queued: Vec::new(), ..self }
     }
 
-    fn parse(self, reply: Result<Reply, Fault>) -> Result<TagRecords<'a>, Fault> {
+    pub(super) fn parse(self, reply: Result<Reply, Fault>) -> Result<TagRecords<'a>, Fault> {
         let scores: Vec<Option<f64>> = match reply {
             Err(fault) if fault.is_wrong_type() => Vec::new(),
             reply => reply?.parse()?,

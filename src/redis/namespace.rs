@@ -14,6 +14,9 @@ use super::notice::{Notice, Topic};
 use crate::error::Error;
 use crate::observe::{Counter, Counters};
 
+/// One exchange must fit well within the command deadline.
+const MAX_COMMANDS_PER_EXCHANGE: usize = 5_000;
+
 pub(super) struct Namespace {
     pub(super) link: Arc<Link>,
     pub(super) names: Names,
@@ -37,6 +40,11 @@ impl Namespace {
         }
     }
 
+    /// The names of another cache on this link.
+    pub(super) fn names_of(&self, cache: &str) -> Names {
+        Names::new(self.link.key_prefix(), cache, self.link.database())
+    }
+
     pub(super) fn token(&self) -> Token {
         let number = self.next_token.fetch_add(1, Ordering::Relaxed);
         Token(NonZeroU64::new(number).unwrap_or(NonZeroU64::MAX))
@@ -46,9 +54,17 @@ impl Namespace {
         Notice { sender: &self.sender, topic }.encode()
     }
 
-    /// Sends the commands in one exchange, and counts those that fail.
+    /// Sends the commands in one exchange unless they are very many, and counts those that fail.
     pub(super) async fn run(&self, commands: &[Command]) -> Vec<Result<Reply, Fault>> {
-        let replies = self.link.run(commands).await;
+        let mut exchanges = commands.chunks(MAX_COMMANDS_PER_EXCHANGE);
+        let mut replies = self.link.run(exchanges.next().unwrap_or_default()).await;
+        // Once Redis has cost the call a deadline, the rest is not sent.
+        while !replies.iter().any(|reply| reply.as_ref().is_err_and(Fault::is_unanswered))
+            && let Some(commands) = exchanges.next()
+        {
+            replies.extend(self.link.run(commands).await);
+        }
+        replies.resize_with(commands.len(), || Err(Fault::not_connected()));
         for fault in replies.iter().filter_map(|reply| reply.as_ref().err()) {
             if fault.was_sent() && !fault.is_wrong_type() {
                 self.counters.add(Counter::RedisErrors, 1);

@@ -1,48 +1,95 @@
-//! The caches on one link, by name.
+//! The caches on one link, by name. An entry names its inputs' caches, which are found here.
 
 use std::any::{TypeId, type_name};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::replay::ReplayLog;
 use super::status::Status;
+use crate::entry::KeyHash;
 use crate::error::Error;
+use crate::inputs::{Recorder, Watches};
 
-#[derive(Default)]
-pub(super) struct Registry(Mutex<HashMap<Box<str>, Vec<Weak<Registration>>>>);
+pub(super) struct Registry {
+    id: u64,
+    caches: Mutex<HashMap<Box<str>, Vec<Weak<Registration>>>>,
+}
+
+/// The hash of the key that an entry's name ends with, if it is a key of the cache's type.
+type HashOf = Box<dyn Fn(&[u8]) -> Option<KeyHash> + Send + Sync>;
 
 /// A cache is in the registry until it drops this, or is shut down.
 pub(super) struct Registration {
     types: (TypeId, &'static str),
     status: Arc<Status>,
+    log: Arc<Mutex<ReplayLog>>,
+    watches: Arc<Watches>,
+    hash_of: HashOf,
+}
+
+impl Registration {
+    pub(super) fn new<K: 'static, V: 'static>(
+        status: Arc<Status>,
+        log: Arc<Mutex<ReplayLog>>,
+        watches: Arc<Watches>,
+        hash_of: HashOf,
+    ) -> Arc<Self> {
+        let types = (TypeId::of::<(K, V)>(), type_name::<(K, V)>());
+        Arc::new(Self { types, status, log, watches, hash_of })
+    }
+
+    pub(super) fn log(&self) -> &Mutex<ReplayLog> {
+        &self.log
+    }
+
+    /// Watches an entry of this cache as an input. False if its key is not of this cache's type.
+    pub(super) fn watch(&self, key: &[u8], tags: &[&str], recorder: &mut Recorder) -> bool {
+        let Some(hash) = (self.hash_of)(key) else { return false };
+        recorder.add_watch(recorder.watch_key(&self.watches, hash.0));
+        recorder.watch_groups(&self.watches, tags.iter().copied());
+        true
+    }
 }
 
 impl Registry {
+    pub(super) fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), caches: Mutex::default() }
+    }
+
+    /// Tells this link from every other in the process.
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
     /// Refuses a name that a cache of other types has, since each would read the other's values.
-    pub(super) fn add<K: 'static, V: 'static>(
-        &self,
-        name: &str,
-        status: Arc<Status>,
-    ) -> Result<Arc<Registration>, Error> {
-        let types @ (id, ours) = (TypeId::of::<(K, V)>(), type_name::<(K, V)>());
-        let mut caches = self.0.lock();
+    pub(super) fn add(&self, name: &str, cache: &Arc<Registration>) -> Result<(), Error> {
+        let mut caches = self.caches.lock();
         caches.retain(|_, namesakes| {
             namesakes.retain(|cache| cache.strong_count() > 0);
             !namesakes.is_empty()
         });
         let namesakes = caches.entry(name.into()).or_default();
-        let mut open =
-            namesakes.iter().filter_map(Weak::upgrade).filter(|it| !it.status.is_closed());
-        if let Some((_, theirs)) = open.find(|it| it.types.0 != id).map(|it| it.types) {
+        if let Some(other) = open(namesakes).find(|other| other.types.0 != cache.types.0) {
+            let (theirs, ours) = (other.types.1, cache.types.1);
             let problem = format!(
                 "{name:?} is taken on this Redis link by a cache with the key and value types \
                  {theirs}, and this one has {ours}"
             );
             return Err(Error::option("name", problem));
         }
-        let registration = Arc::new(Registration { types, status });
-        namesakes.push(Arc::downgrade(&registration));
-        Ok(registration)
+        namesakes.push(Arc::downgrade(cache));
+        Ok(())
     }
+
+    pub(super) fn find(&self, name: &str) -> Vec<Arc<Registration>> {
+        self.caches.lock().get(name).map_or_else(Vec::new, |namesakes| open(namesakes).collect())
+    }
+}
+
+fn open(caches: &[Weak<Registration>]) -> impl Iterator<Item = Arc<Registration>> {
+    caches.iter().filter_map(Weak::upgrade).filter(|cache| !cache.status.is_closed())
 }

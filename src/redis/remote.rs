@@ -1,5 +1,6 @@
 //! A cache's whole use of Redis: claim, wait, commit and write.
 
+use std::num::NonZeroU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,7 +13,8 @@ use super::addresses::Addresses;
 use super::claim::Claimer;
 use super::commit::{Commit, Committer};
 use super::entry::RedisEntry;
-use super::envelope::Version;
+use super::envelope::{Token, Version};
+use super::keys::Address;
 use super::lease::Leases;
 use super::link::{ShardId, Subscriber};
 use super::listener::{Listener, tell};
@@ -20,7 +22,7 @@ use super::maintenance::Maintenance;
 use super::metadata::Metadata;
 use super::namespace::Namespace;
 use super::options::{MAX_KEY_SIZE, RedisOptions};
-use super::registry::Registration;
+use super::registry::{Registration, Registry};
 use super::replay::{ReplayLog, Target};
 use super::status::{Phase, Status};
 use super::store::Store;
@@ -30,12 +32,15 @@ use super::waiting::LeaseWaiters;
 use super::write::{Outgoing, WriteSender};
 use crate::entry::{Delivery, Key, Record, Want};
 use crate::error::{Error, ErrorKind};
+use crate::inputs::{ListedInput, Watches};
 use crate::observe::{Counter, Event, Observer, Stats};
 use crate::protocol::{
     Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Undelivered, Write,
 };
 
 pub(crate) struct Remote<K, V> {
+    name: Arc<str>,
+    registry: Arc<Registry>,
     namespace: Arc<Namespace>,
     addresses: Arc<Addresses<K>>,
     status: Arc<Status>,
@@ -63,7 +68,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         name: &str,
         lifetime: Duration,
         observer: &Arc<Observer<K>>,
-        sink: Weak<dyn InvalidationSink<K, V>>,
+        (sink, watches): (Weak<dyn InvalidationSink<K, V>>, Arc<Watches>),
     ) -> Result<Option<Self>, Error> {
         options.check()?;
         let RedisOptions { compress_above, max_key_size, max_value_size: max_size, .. } = options;
@@ -77,8 +82,6 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
             events.upgrade().inspect(|events| events.emit(Event::LinkChanged { state, cause }));
         };
         let status = Arc::new(Status::new(namespace.clone(), Box::new(on_change)));
-        let _registration = redis.registry().add::<K, V>(name, status.clone())?;
-
         let log = Arc::new(Mutex::new(ReplayLog::new(options.max_queued_writes)));
         let on_clear = Box::new(move || tell(&cleared, |sink| sink.apply(&Write::All)));
         let metadata = Arc::new(Metadata::new(namespace.clone(), log.clone(), on_clear));
@@ -86,6 +89,16 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         let version = Version { schema: options.schema_version.unwrap_or(0), codec: codec.id() };
         let values = Arc::new(ValueFormat { codec, version, compress_above, max_size });
         let addresses = Arc::new(Addresses { namespace: namespace.clone(), format, max_key_size });
+        let hash_of = {
+            let (addresses, sink) = (addresses.clone(), sink.clone());
+            Box::new(move |suffix: &[u8]| {
+                Some(sink.upgrade()?.key(addresses.format.parse(suffix)?).hash)
+            })
+        };
+        let registry = redis.registry().clone();
+        let _registration =
+            Registration::new::<K, V>(status.clone(), log.clone(), watches, hash_of);
+        registry.add(name, &_registration)?;
         let leases = Arc::new(Leases::new(namespace.clone(), options.lease));
         let store = Arc::new(Store::new(metadata.clone()));
         let traffic = Arc::new(TrafficEstimate::new());
@@ -100,6 +113,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         });
         let remote = Self {
             claimer: Claimer {
+                registry: registry.clone(),
                 namespace: namespace.clone(),
                 metadata: metadata.clone(),
                 log: log.clone(),
@@ -133,6 +147,8 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
                 wake,
             }),
             observer: observer.clone(),
+            name: name.into(),
+            registry,
             namespace,
             addresses,
             status,
@@ -200,33 +216,64 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
     /// One outcome for each load, in order. One without a lease never commits: nothing fences it.
     pub(crate) async fn commit(
         &self,
-        loads: Vec<(&mut RedisEntry, &Record<V>, Want)>,
+        loads: Vec<(&mut RedisEntry, &mut Record<V>, Want)>,
     ) -> Vec<Committed> {
         let mut outcomes = vec![Committed::Skipped; loads.len()];
         let leased = loads.into_iter().zip(&mut outcomes).filter_map(|(load, outcome)| {
-            let (entry, record, want) = load;
-            let lease = entry.lease.take()?;
+            let (RedisEntry { address, lease, old_value, .. }, record, want) = load;
+            let lease = lease.take()?;
             // A value that Redis cannot take still reaches its callers and L1.
-            let value = self.pack(record).unwrap_or_else(|error| {
+            let value = self.pack(address, record, lease.token).unwrap_or_else(|error| {
                 self.observer.count(Counter::EncodeFailures);
                 self.observer.emit(Event::NotShared { error });
                 None
             });
-            Some((Commit { address: &entry.address, lease, value, want }, outcome))
+            Some((Commit::new(address, (lease, *old_value), value, want), (record, outcome)))
         });
         let (commits, places): (Vec<_>, Vec<_>) = leased.unzip();
         if !commits.is_empty() {
-            let committed = self.committer.commit(&commits).await;
-            places.into_iter().zip(committed).for_each(|(place, outcome)| *place = outcome);
+            let committed = self.committer.commit(&commits).await.into_iter().zip(&commits);
+            for ((record, place), (outcome, commit)) in places.into_iter().zip(committed) {
+                *place = outcome;
+                let stored = commit.fill().filter(|_| outcome == Committed::Stored);
+                record.provenance.fill = stored.map(|fill| fill.0);
+            }
         }
         outcomes
     }
 
     /// `None` for a record that is not to be cached.
-    fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
-        let packed = self.values.pack(record)?;
+    fn pack(
+        &self,
+        address: &Address,
+        record: &Record<V>,
+        fill: Token,
+    ) -> Result<Option<Packed>, Error> {
+        let listed = record.provenance.inputs.as_ref().map_or(Some(&[][..]), |it| it.listed());
+        let Some(listed) = listed.filter(|all| all.iter().all(|it| it.link == self.registry.id()))
+        else {
+            let problem =
+                "the value has too many inputs, or one that this Redis link does not hold";
+            return Err(Error::new(ErrorKind::InvalidValue, problem));
+        };
+        // A batch's inputs can include an earlier value of one of its own keys.
+        let own_key = self.namespace.names.suffix(address);
+        let others = listed.iter().filter(|it| it.cache != self.name || *it.key != *own_key);
+        let packed = self.values.pack(record, fill, others.cloned().collect())?;
         self.traffic.note_size(packed.as_ref().map_or(0, Packed::len));
         Ok(packed)
+    }
+
+    /// One of this cache's entries, as an entry that was built from it is to list it.
+    pub(crate) fn list_input(
+        &self,
+        key: &K,
+        fill: NonZeroU64,
+        tags: &[String],
+    ) -> Option<Arc<ListedInput>> {
+        let key = self.namespace.names.suffix(&self.addresses.of(key).ok()?).into();
+        let (link, cache, version) = (self.registry.id(), self.name.clone(), Token(fill).version());
+        Some(Arc::new(ListedInput { link, cache, key, version, tags: tags.into() }))
     }
 
     pub(crate) fn outgoing(&self) -> Outgoing<'_> {
@@ -237,9 +284,9 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
     pub(crate) fn add(
         &self,
         outgoing: &mut Outgoing<'_>,
-        write: &Write<K, V>,
+        write: &mut Write<K, V>,
     ) -> Result<(), Error> {
-        let (key, value) = match write {
+        let (key, record) = match write {
             // A notice carries the tag, so one too long for that is invalidated with all else.
             Write::Tag(tag) if tag.len() <= MAX_KEY_SIZE => {
                 outgoing.push((Target::Tag(tag.clone()), None));
@@ -249,11 +296,16 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
                 outgoing.push((Target::All, None));
                 return Ok(());
             }
-            Write::Set(key, admission) => (key, self.pack(&admission.record)),
-            Write::Key(key) | Write::Refused(key, _) => (key, Ok(None)),
+            Write::Set(key, admission) => (&*key, Some(&mut admission.record)),
+            Write::Key(key) | Write::Refused(key, _) => (&*key, None),
         };
         let address = self.addresses.of(&key.value)?;
         self.add_other_spellings(outgoing, key);
+        let value = record.map_or(Ok(None), |record| {
+            let fill = self.namespace.token();
+            record.provenance.fill = Some(fill.0);
+            self.pack(&address, record, fill)
+        });
         let refusal = value.as_ref().err().cloned();
         outgoing.push((Target::Key(address), value.ok().flatten()));
         refusal.map_or(Ok(()), Err)

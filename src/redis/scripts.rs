@@ -20,3 +20,4 @@ script!(WRITE, 5, "store", "write");
 script!(OPEN, 6, "metadata", "open");
 script!(TAG, 7, "metadata", "tag");
 script!(RIGHTS, 8, "rights");
+script!(REFRESH, 9, "header", "refresh");

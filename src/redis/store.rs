@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::envelope::{MetadataVersion, Token};
+use super::envelope::{MetadataVersion, REFRESHED};
 use super::link::{Command, Offset};
 use super::metadata::Metadata;
 use super::values::Packed;
@@ -28,16 +28,29 @@ impl Store {
         &self,
         script: Command,
         value: &Packed,
-        fill: Token,
         metadata: MetadataVersion,
         offset: Offset,
     ) -> Command {
-        let (envelope, expiry) = value.stamp(fill, metadata, offset);
-        self.metadata.retain_for(expiry);
-        let script = script.arg(expiry);
+        let (script, envelope) = (self.add_expiry(script, value), value.envelope(metadata, offset));
         match self.may_rename.load(Ordering::Relaxed) {
-            true => script.stageable_arg(envelope, fill.0),
+            true => script.stageable_arg(envelope, value.fill.0),
             false => script.arg(envelope),
         }
+    }
+
+    /// The same for an entry that has the value already, and needs only the start of the envelope.
+    pub(super) fn add_stamps(
+        &self,
+        script: Command,
+        value: &Packed,
+        metadata: MetadataVersion,
+        offset: Offset,
+    ) -> Command {
+        self.add_expiry(script, value).arg(value.envelope(metadata, offset).slice(REFRESHED))
+    }
+
+    fn add_expiry(&self, script: Command, value: &Packed) -> Command {
+        self.metadata.retain_for(value.life());
+        script.arg(value.life())
     }
 }

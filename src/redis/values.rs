@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::envelope::{Body, Envelope, Kind, MAX_TAGS, MetadataVersion, Token, Version};
+use super::envelope::{
+    Body, Envelope, Input, Kind, MAX_TAGS, MetadataVersion, TagCounter, Token, Version,
+};
 use super::link::Offset;
 use crate::clock::Clock;
 use crate::codec::Codec;
-use crate::entry::{Deadlines, Item, Record, tags_of};
+use crate::entry::{Deadlines, Item, Provenance, Record, tags_of};
 use crate::error::{Error, ErrorKind, catch_panic};
+use crate::inputs::{Inputs, ListedInput};
 
 /// One byte of an LZ4 block stands for at most this many.
 const MAX_LZ4_RATIO: usize = 255;
@@ -23,26 +26,38 @@ pub(super) struct ValueFormat<V> {
 }
 
 /// A record that is encoded and within the limit, but not yet stamped.
-pub(crate) struct Packed {
+pub(super) struct Packed {
+    pub(super) fill: Token,
     kind: Kind,
     version: Version,
     deadlines: Deadlines,
     pub(super) tags: Vec<String>,
     payload: Vec<u8>,
+    pub(super) inputs: Vec<Arc<ListedInput>>,
 }
 
 impl<V: 'static> ValueFormat<V> {
     /// `None` for a record that is not to be cached.
-    pub(super) fn pack(&self, record: &Record<V>) -> Result<Option<Packed>, Error> {
+    pub(super) fn pack(
+        &self,
+        record: &Record<V>,
+        fill: Token,
+        inputs: Vec<Arc<ListedInput>>,
+    ) -> Result<Option<Packed>, Error> {
         if record.deadlines.span().is_zero() {
             return Ok(None);
+        }
+        if inputs.iter().map(|input| listed_size(input)).sum::<usize>() > self.max_size {
+            let problem = "the list of the value's inputs is longer than `max_value_size`";
+            return Err(Error::new(ErrorKind::InvalidValue, problem));
         }
         let tags = tags_of(&record.content).to_vec();
         let (kind, payload) = match &record.content {
             Some(item) => self.encode(&item.value, &tags)?,
             None => (Kind::Absent, Vec::new()),
         };
-        Ok(Some(Packed { kind, version: self.version, deadlines: record.deadlines, tags, payload }))
+        let (version, deadlines) = (self.version, record.deadlines);
+        Ok(Some(Packed { fill, kind, version, deadlines, tags, payload, inputs }))
     }
 
     fn encode(&self, value: &V, tags: &[String]) -> Result<(Kind, Vec<u8>), Error> {
@@ -71,12 +86,18 @@ impl<V: 'static> ValueFormat<V> {
     }
 
     /// `None` if the body cannot be read. The codec's error is dropped, since it may quote a value.
-    pub(super) fn unpack(&self, body: &Body<'_>, deadlines: Deadlines) -> Option<Record<V>> {
+    pub(super) fn unpack(
+        &self,
+        body: &Body<'_>,
+        deadlines: Deadlines,
+        inputs: Option<Arc<Inputs>>,
+    ) -> Option<Record<V>> {
+        let provenance = Provenance { inputs, fill: Some(body.fill.0) };
         let room = self.max_size.checked_sub(body.tags.iter().map(|tag| tag.len()).sum())?;
         let value = match body.kind {
             Kind::Absent => {
                 let deadlines = Deadlines { stale_until: deadlines.fresh_until, ..deadlines };
-                return Some(Record { content: None, deadlines });
+                return Some(Record { content: None, deadlines, provenance });
             }
             Kind::Plain if body.payload.len() > room => return None,
             Kind::Plain => self.decode(body.payload)?,
@@ -84,7 +105,7 @@ impl<V: 'static> ValueFormat<V> {
         };
         let tags = body.tags.iter().map(|tag| (*tag).to_owned()).collect();
         let item = Item { value, tags, loaded_at: deadlines.loaded_at, clock: Clock::default() };
-        Some(Record { content: Some(Arc::new(item)), deadlines })
+        Some(Record { content: Some(Arc::new(item)), deadlines, provenance })
     }
 
     fn decode(&self, payload: &[u8]) -> Option<V> {
@@ -102,32 +123,49 @@ fn decompress(payload: &[u8], max_size: usize) -> Option<Vec<u8>> {
 
 impl Packed {
     pub(super) fn len(&self) -> usize {
-        self.payload.len()
+        self.payload.len() + self.inputs.iter().map(|input| listed_size(input)).sum::<usize>()
     }
 
-    /// The envelope, and how long Redis is to keep it.
-    pub(super) fn stamp(
-        &self,
-        fill: Token,
-        metadata: MetadataVersion,
-        offset: Offset,
-    ) -> (Bytes, Duration) {
-        let body = Body {
-            fill,
+    /// How long Redis is to keep it.
+    pub(super) fn life(&self) -> Duration {
+        self.deadlines.span()
+    }
+
+    pub(super) fn digest(&self) -> u64 {
+        self.body(TagCounter::default(), Offset::default()).contents().digest
+    }
+
+    pub(super) fn envelope(&self, metadata: MetadataVersion, offset: Offset) -> Bytes {
+        let body = Some(self.body(metadata.counter, offset));
+        Envelope { generation: metadata.generation, lease: None, body }.encode().into()
+    }
+
+    fn body(&self, counter: TagCounter, offset: Offset) -> Body<'_> {
+        fn borrowed(tags: &[String]) -> Vec<&str> {
+            tags.iter().map(String::as_str).collect()
+        }
+        let inputs = self.inputs.iter().map(|input| {
+            let ListedInput { cache, key, version, tags, .. } = &**input;
+            Input { cache, key, version: *version, tags: borrowed(tags) }
+        });
+        Body {
+            fill: self.fill,
             kind: self.kind,
             version: self.version,
-            counter: metadata.counter,
+            counter,
             deadlines: self.deadlines.map(|time| offset.to_redis(time)),
-            tags: self.tags.iter().map(String::as_str).collect(),
+            tags: borrowed(&self.tags),
             payload: &self.payload,
-        };
-        (
-            Envelope { generation: metadata.generation, lease: None, body: Some(body) }
-                .encode()
-                .into(),
-            self.deadlines.span(),
-        )
+            inputs: inputs.collect(),
+        }
     }
+}
+
+/// The bytes that an input takes in an envelope.
+fn listed_size(input: &ListedInput) -> usize {
+    20 + input.cache.len()
+        + input.key.len()
+        + input.tags.iter().map(|tag| 4 + tag.len()).sum::<usize>()
 }
 
 #[cfg(test)]

@@ -150,7 +150,7 @@ impl WriteSender {
                 };
                 let too_late = offset.to_redis(Time::now() + link.command_timeout());
                 let set = delete.arg(too_late.millis());
-                self.store.add_value(set, value, self.namespace.token(), metadata, offset)
+                self.store.add_value(set, value, metadata, offset)
             }
         }
     }

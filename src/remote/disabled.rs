@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
+use std::num::NonZeroU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio::time::Instant;
 
 use crate::entry::{Delivery, Key, Record, Want};
 use crate::error::Error;
+use crate::inputs::{ListedInput, Watches};
 use crate::observe::{Observer, Stats};
 use crate::protocol::{
     Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Write,
@@ -49,7 +51,7 @@ impl<K, V> Remote<K, V> {
         name: &str,
         lifetime: Duration,
         observer: &Arc<Observer<K>>,
-        sink: Weak<dyn InvalidationSink<K, V>>,
+        local: (Weak<dyn InvalidationSink<K, V>>, Arc<Watches>),
     ) -> Result<Option<Self>, Error> {
         Ok(None)
     }
@@ -60,9 +62,10 @@ impl<K, V> Remote<K, V> {
         [async fn prepare]() -> Readiness;
         [async fn claim](entries: Vec<(&mut RedisEntry, Query)>, intent: Intent) -> Vec<Lookup<V>>;
         [async fn wait](entries: Vec<&RedisEntry>, until: Instant) -> bool;
-        [async fn commit](loads: Vec<(&mut RedisEntry, &Record<V>, Want)>) -> Vec<Committed>;
+        [async fn commit](loads: Vec<(&mut RedisEntry, &mut Record<V>, Want)>) -> Vec<Committed>;
+        [fn list_input](key: &K, fill: NonZeroU64, tags: &[String]) -> Option<Arc<ListedInput>>;
         [fn outgoing]() -> Outgoing;
-        [fn add](outgoing: &mut Outgoing, write: &Write<K, V>) -> Result<(), Error>;
+        [fn add](outgoing: &mut Outgoing, write: &mut Write<K, V>) -> Result<(), Error>;
         [fn add_other_spellings](outgoing: &mut Outgoing, key: &Key<K>);
         [async fn send](outgoing: Outgoing) -> Result<Delivery, Error>;
         [fn start](runtime: &Handle);

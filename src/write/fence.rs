@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use crate::clock::Time;
 use crate::entry::{AnyKey, AnyValue, Key};
 use crate::guard::Bloom;
+use crate::inputs::{Subject, Watches};
 use crate::job::KeyFlights;
 use crate::local::{L1, Ticket};
 use crate::protocol::{InvalidationSink, Liveness, Write};
@@ -15,6 +16,7 @@ use crate::warm_keys::WarmKeys;
 pub(crate) struct Fence<K, V> {
     l1: Arc<L1<K, V>>,
     flights: Arc<KeyFlights<K, V>>,
+    watches: Arc<Watches>,
     warm: Arc<WarmKeys<K>>,
     bloom: Option<Arc<Bloom<K>>>,
     /// Held while liveness changes, so that no heartbeat can undo a shutdown.
@@ -25,14 +27,16 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
     pub(crate) fn new(
         l1: Arc<L1<K, V>>,
         flights: Arc<KeyFlights<K, V>>,
+        watches: Arc<Watches>,
         warm: Arc<WarmKeys<K>>,
         bloom: Option<Arc<Bloom<K>>>,
     ) -> Self {
-        Self { l1, flights, warm, bloom, closed: Mutex::new(false) }
+        Self { l1, flights, watches, warm, bloom, closed: Mutex::new(false) }
     }
 
     /// A `set` is stored only if `ticket`, where it has one, still holds. L1 is fenced before
-    /// flights are detached, so no new flight can find what is being removed.
+    /// flights are detached, so no new flight can find what is being removed. Dependants come last,
+    /// so no loader whose watch is too late for the write can read what it removed.
     pub(super) fn apply_under(&self, write: &Write<K, V>, ticket: Option<&Ticket>) {
         match write {
             Write::Set(key, _) | Write::Refused(key, _) | Write::Key(key) => {
@@ -42,10 +46,12 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
                     _ => self.l1.invalidate(key),
                 }
                 self.flights.detach(key);
+                self.watches.fire(Subject::Key(key.hash.0));
                 self.warm.review(key);
             }
             Write::Tag(tag) => {
                 self.l1.invalidate_tag(tag);
+                self.watches.fire(Subject::tag(tag));
                 self.warm.review_all();
             }
             Write::All => {
@@ -53,6 +59,7 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
                 self.bloom.iter().for_each(|bloom| bloom.doubt());
                 self.l1.clear();
                 self.flights.detach_all();
+                self.watches.fire(Subject::Clear);
                 self.warm.review_all();
             }
         }
@@ -66,7 +73,8 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
     pub(super) fn close(&self) {
         *self.closed.lock() = true;
         self.l1.set_liveness(Liveness::everywhere(Time::LONG_AGO));
-        self.l1.clear();
+        self.watches.set_heard_until(Time::LONG_AGO);
+        self.apply(&Write::All);
     }
 }
 
@@ -87,12 +95,14 @@ impl<K: AnyKey, V: AnyValue> InvalidationSink<K, V> for Fence<K, V> {
     fn note_gap(&self) {
         self.bloom.iter().for_each(|bloom| bloom.doubt());
         self.l1.note_gap();
+        self.watches.fire(Subject::Gap);
         self.warm.review_all();
     }
 
     fn set_liveness(&self, liveness: Liveness<K>) {
         let closed = self.closed.lock();
         if !*closed {
+            self.watches.set_heard_until(liveness.everywhere);
             self.l1.set_liveness(liveness);
         }
     }

@@ -58,7 +58,7 @@ impl<V> Attempt<'_, V> {
             Step::Take { seen, old_value } => {
                 let take = Command::script(&scripts::TAKE, key).arg(seen).arg(lease()).arg(length);
                 take.arg(match old_value {
-                    OldValue::Keep => "keep",
+                    OldValue::Keep(_) => "keep",
                     OldValue::Replace => "replace",
                 })
             }
@@ -70,7 +70,12 @@ impl<V> Attempt<'_, V> {
     pub(super) fn take_reply(&mut self, reply: Result<Value, Fault>) {
         self.step = match (&self.step, reply) {
             (Step::ReadOrLease, Ok(Value::Nil)) => Step::Done(Claim::Leased),
-            (Step::Take { .. }, Ok(Value::Int(1))) => Step::Done(Claim::Leased),
+            (Step::Take { old_value, .. }, Ok(Value::Int(1))) => {
+                if let OldValue::Keep(contents) = old_value {
+                    self.entry.old_value = Some(*contents);
+                }
+                Step::Done(Claim::Leased)
+            }
             (Step::Take { .. }, Ok(_)) => Step::Done(Claim::Changed),
             (Step::Read, Ok(Value::Nil)) if self.may_lease => Step::ReadOrLease,
             (Step::Read, Ok(Value::Nil)) => Step::Done(Claim::Bypass),

@@ -1,9 +1,12 @@
 //! What the bytes under a key mean to a fill: a value, a peer's lease, or an entry to take over.
 
+use std::sync::Arc;
+
 use crate::clock::Time;
 use crate::entry::Record;
+use crate::inputs::Inputs;
 use crate::protocol::Query;
-use crate::redis::envelope::{Body, Envelope, MetadataVersion, Token, Unreadable};
+use crate::redis::envelope::{Body, Contents, Envelope, MetadataVersion, Token, Unreadable};
 use crate::redis::lease::MAX_LEASE;
 use crate::redis::link::Offset;
 use crate::redis::metadata::TagRecords;
@@ -13,8 +16,10 @@ use crate::redis::values::ValueFormat;
 pub(super) struct Judge<'a, V> {
     pub(super) values: &'a ValueFormat<V>,
     pub(super) metadata: MetadataVersion,
-    /// Given if [`tags_to_check`] asked for them.
+    /// Given if the entry has tags, or is of another generation.
     pub(super) records: Option<&'a TagRecords<'a>>,
+    /// Given if the entry lists inputs, and they all hold.
+    pub(super) inputs: Option<Arc<Inputs>>,
     pub(super) offset: Offset,
     pub(super) query: Query,
 }
@@ -27,7 +32,7 @@ pub(super) enum Judgement<V> {
         lease: Option<(Token, Time)>,
         old_value: OldValue,
     },
-    /// It was invalidated by a tag or a `clear`.
+    /// It was invalidated by a tag, a `clear` or an input.
     Invalid,
     Unreadable,
     /// A newer release or schema wrote it, and keeps it. So two versions never overwrite each other
@@ -38,22 +43,8 @@ pub(super) enum Judgement<V> {
 /// What becomes of the value under a lease that is taken.
 #[derive(Clone, Copy)]
 pub(super) enum OldValue {
-    Keep,
+    Keep(Contents),
     Replace,
-}
-
-/// The tags to look up, if the metadata must be read to judge this entry. For a tagged one it
-/// always must, since the notice of its invalidation may be late or lost.
-pub(super) fn tags_to_check<'e, 'a>(
-    envelope: &'e Envelope<'a>,
-    metadata: MetadataVersion,
-) -> Option<&'e [&'a str]> {
-    // Generations have no order: only Redis can tell whether ours or the entry's is the old one.
-    if envelope.generation != metadata.generation {
-        return Some(&[]);
-    }
-    let body = envelope.body.as_ref()?;
-    (!body.tags.is_empty()).then_some(&body.tags)
 }
 
 impl<V: 'static> Judge<'_, V> {
@@ -69,6 +60,7 @@ impl<V: 'static> Judge<'_, V> {
         let now = Time::now();
         let lease = envelope.lease.map(|(token, lapses)| (token, self.offset.to_local(lapses)));
         let lease = lease.filter(|(_, lapses)| now < *lapses && *lapses <= now + MAX_LEASE);
+        let lease = lease.filter(|_| !self.query.takes_over);
         match &envelope.body {
             Some(body) => self.judge_body(body, lease, now),
             None => Judgement::Lacking { stale: None, lease, old_value: OldValue::Replace },
@@ -85,6 +77,9 @@ impl<V: 'static> Judge<'_, V> {
         if self.records.is_some_and(|records| !records.allow(stamp, body.tags.iter().copied())) {
             return Judgement::Invalid;
         }
+        if !body.inputs.is_empty() && self.inputs.is_none() {
+            return Judgement::Invalid;
+        }
         if body.version != self.values.version {
             return Judgement::Unreadable;
         }
@@ -92,12 +87,13 @@ impl<V: 'static> Judge<'_, V> {
         if deadlines.loaded_at > now {
             return Judgement::Invalid;
         }
-        let lacking = |stale| Judgement::Lacking { stale, lease, old_value: OldValue::Keep };
+        let lacking =
+            |stale| Judgement::Lacking { stale, lease, old_value: OldValue::Keep(body.contents()) };
         let will_do = now < self.query.want.met_until(&deadlines);
         if !will_do && !(self.query.takes_stale && now < deadlines.stale_until) {
             return lacking(None);
         }
-        match self.values.unpack(body, deadlines) {
+        match self.values.unpack(body, deadlines, self.inputs.clone()) {
             Some(record) if will_do => Judgement::Found(record),
             Some(stale) => lacking(Some(stale)),
             None => Judgement::Unreadable,

@@ -1,9 +1,11 @@
 //! Read-or-lease: for each key, a value from Redis, or the lease, or a peer's lease to wait for.
 //!
-//! The common cases take one exchange. An entry of another generation, one whose tags need
+//! The common cases take one exchange. An entry of another generation, one whose tags or inputs need
 //! checking, and one that must be taken over each add an exchange, shared by the whole batch.
 
 mod attempt;
+mod checks;
+mod inputs;
 mod judge;
 
 use std::sync::Arc;
@@ -12,13 +14,15 @@ use parking_lot::Mutex;
 use redis::Value;
 
 use self::attempt::{Attempt, Step};
-use self::judge::{Judge, Judgement, tags_to_check};
+use self::checks::Checks;
+use self::judge::{Judge, Judgement};
 use super::entry::RedisEntry;
 use super::envelope::{Envelope, MetadataVersion};
 use super::lease::Leases;
 use super::link::{Command, Fault};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
+use super::registry::Registry;
 use super::replay::ReplayLog;
 use super::traffic::{FirstCommand, TrafficEstimate};
 use super::values::ValueFormat;
@@ -30,6 +34,7 @@ const MAX_RESTARTS: u8 = 8;
 
 pub(super) struct Claimer<V> {
     pub(super) namespace: Arc<Namespace>,
+    pub(super) registry: Arc<Registry>,
     pub(super) metadata: Arc<Metadata>,
     pub(super) log: Arc<Mutex<ReplayLog>>,
     pub(super) leases: Arc<Leases>,
@@ -142,7 +147,8 @@ impl<V: 'static> Claimer<V> {
         }
     }
 
-    /// Judges every entry that has been read, with one read of the metadata for all that need it.
+    /// Judges every entry that has been read. Those with tags or inputs, or of another generation,
+    /// share one more exchange.
     async fn judge_all(&self, attempts: &mut [Attempt<'_, V>], metadata: MetadataVersion) {
         let read = attempts.iter_mut().filter_map(|attempt| match &mut attempt.step {
             Step::Judge(bytes) => Some((std::mem::take(bytes), attempt)),
@@ -150,27 +156,21 @@ impl<V: 'static> Claimer<V> {
         });
         let (bytes, attempts): (Vec<_>, Vec<_>) = read.unzip();
         let envelopes: Vec<_> = bytes.iter().map(|bytes| Envelope::parse(bytes)).collect();
-        let to_check = || envelopes.iter().flatten().filter_map(|it| tags_to_check(it, metadata));
-        let mut records = None;
-        if to_check().next().is_some() {
-            let (command, query) = self.metadata.query(to_check().flatten().copied().collect());
-            let reply = Box::pin(self.namespace.run_one(command)).await;
-            records = Some(self.metadata.records(query, reply));
+        let mut checks = Checks::new(&envelopes, metadata, &self.namespace, &self.registry);
+        if checks.needs_redis() {
+            Box::pin(checks.ask_redis(&self.namespace, &self.metadata)).await;
         }
-        for ((attempt, bytes), envelope) in attempts.into_iter().zip(&bytes).zip(&envelopes) {
-            let checked = envelope.as_ref().is_ok_and(|it| tags_to_check(it, metadata).is_some());
-            let records = match records.as_ref().filter(|_| checked) {
-                None => None,
-                Some(Ok(records)) if records.allow(metadata, []) => Some(records),
-                Some(unusable) => {
-                    let claim = if unusable.is_ok() { Claim::Changed } else { Claim::Failed };
+        for (index, (attempt, bytes)) in attempts.into_iter().zip(&bytes).enumerate() {
+            let (records, inputs) = match checks.results(index) {
+                Ok(results) => results,
+                Err(claim) => {
                     attempt.step = Step::Done(claim);
                     continue;
                 }
             };
             let (offset, query) = (attempt.offset, attempt.query);
-            let judge = Judge { values: &self.values, metadata, records, offset, query };
-            let judgement = judge.judge(envelope);
+            let judge = Judge { values: &self.values, metadata, records, inputs, offset, query };
+            let judgement = judge.judge(&envelopes[index]);
             if matches!(judgement, Judgement::Unreadable | Judgement::Newer) {
                 self.namespace.counters.add(Counter::DecodeFailures, 1);
             }

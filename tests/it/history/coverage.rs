@@ -17,6 +17,8 @@ const NOT_IN_THE_MIX: &[(&str, &str)] = &[
     ("hot_keys", "only observes"),
     ("events", "only observes"),
     ("name", "only observes"),
+    ("tracked", "is called by the loaders of the upper levels"),
+    ("untracked", "is called by the loaders of the upper levels"),
 ];
 
 #[test]

@@ -9,7 +9,7 @@ use herdless::{BloomFilter, Cache, LinkState, LoadingCache, Redis};
 use testbed::{Deployment, eventually};
 use tokio::runtime::Handle;
 
-use super::levels::{Levels, Loaders, UPPER_LEVELS};
+use super::levels::{Levels, Loaders};
 use super::origin::{Origin, Row};
 use super::record::Recorder;
 use super::wires::Wires;
@@ -111,7 +111,7 @@ impl Fleet {
             let loaders = Loaders { instance, origin: origin.clone(), recorder: recorder.clone() };
             Levels::on(caches[instance].clone(), &links[instance], loaders)
         };
-        let levels = (0..INSTANCES).filter(|_| UPPER_LEVELS).map(build_above).collect();
+        let levels = (0..INSTANCES).map(build_above).collect();
         let strict_switch = Arc::default();
         let fleet = Self { caches, levels, wires, origin, recorder, strict_switch, tasks_before };
         fleet.until_caught_up().await;

@@ -16,11 +16,8 @@ use super::origin::{Origin, Row};
 use super::record::{Failure, Recorder};
 use crate::support::ms;
 
-/// Whether the instances have these caches.
-pub(super) const UPPER_LEVELS: bool = false;
 /// Each upper level has one key for this many rows.
 pub(super) const ROWS_PER_KEY: u64 = 4;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Level {
     Middle,
@@ -179,9 +176,19 @@ enum Way {
     CachedFirst,
     Many,
     Each,
+    Spawned,
+    BesideAnUntrackedRead,
 }
 
-const WAYS: &[Way] = &[Way::OneByOne, Way::Strictly, Way::CachedFirst, Way::Many, Way::Each];
+const WAYS: &[Way] = &[
+    Way::OneByOne,
+    Way::Strictly,
+    Way::CachedFirst,
+    Way::Many,
+    Way::Each,
+    Way::Spawned,
+    Way::BesideAnUntrackedRead,
+];
 
 async fn read_somehow<V: Send + Sync + 'static>(
     below: &LoadingCache<u64, V>,
@@ -206,6 +213,15 @@ async fn read_somehow<V: Send + Sync + 'static>(
         Way::Many => {
             let found = below.get_many(keys).await?;
             Ok(keys.iter().map(|key| found.get(key).cloned()).collect())
+        }
+        Way::Spawned => {
+            let below = below.clone();
+            let reads = async move { try_join_all(keys.iter().map(|key| below.get(key))).await };
+            tokio::spawn(herdless::tracked(reads)).await.unwrap()
+        }
+        Way::BesideAnUntrackedRead => {
+            let _ = herdless::untracked(below.get_cached(&0)).await;
+            try_join_all(keys.iter().map(|key| below.get(key))).await
         }
         Way::Each => {
             let found = below.get_each(keys).await?;

@@ -7,7 +7,7 @@ use crate::one_load::rig::fresh;
 
 async fn format_of(site: &Site, entry: &str) -> u8 {
     let bytes: Vec<u8> = site.server.run(&["GET", entry]).await;
-    assert_eq!(&bytes[..3], b"\xffhl");
+    assert_eq!(&bytes[..3], if bytes[3] == 1 { b"\xffhl" } else { b"\xffhi" });
     bytes[3]
 }
 

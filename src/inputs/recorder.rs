@@ -1,0 +1,163 @@
+//! Collecting the inputs of one load.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::set::{Inputs, ListedInput};
+use super::watch::{Subject, Watch, Watches};
+use crate::freshness::Validity;
+
+/// A load that reads more keys than this depends on every write to the caches of the rest, and its
+/// result stays out of Redis.
+pub(crate) const MAX_INPUTS: usize = 10_000;
+/// Each key of a batch lists all the batch's inputs, so this bounds keys times inputs.
+const MAX_LISTED_BY_A_BATCH: usize = 100_000;
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    /// By address, so that each is held once.
+    watches: HashMap<usize, Arc<Watch>>,
+    keys: usize,
+    listed: BTreeSet<Arc<ListedInput>>,
+    /// For each key that was read, by the address of its watch: whether any of its reads is listed.
+    /// A key that was first missed and then loaded is.
+    reads: HashMap<usize, bool>,
+    any_unlisted: bool,
+    any_stale: bool,
+    validity: Validity,
+}
+
+impl Recorder {
+    /// The watch for a key that is about to be read.
+    pub(crate) fn watch_key(&self, cache: &Arc<Watches>, hash: u64) -> Arc<Watch> {
+        cache.watch(if self.keys < MAX_INPUTS { Subject::Key(hash) } else { Subject::AnyWrite })
+    }
+
+    pub(crate) fn add_watch(&mut self, watch: Arc<Watch>) {
+        let subject = watch.subject();
+        self.any_unlisted |= subject == Subject::AnyWrite;
+        if self.watches.insert(Arc::as_ptr(&watch).addr(), watch).is_none() {
+            self.keys += usize::from(matches!(subject, Subject::Key(_)));
+        }
+    }
+
+    /// Watches all that can end an entry with these tags, other than a write to its key.
+    pub(crate) fn watch_groups<'a>(
+        &mut self,
+        cache: &Arc<Watches>,
+        tags: impl IntoIterator<Item = &'a str>,
+    ) {
+        let tags = tags.into_iter().map(Subject::tag);
+        for subject in tags.chain([Subject::Clear, Subject::Gap]) {
+            self.add_watch(cache.watch(subject));
+        }
+    }
+
+    /// Adds a key that was read. `listed` is `None` if Redis does not hold what the read gave.
+    pub(crate) fn add_read(&mut self, watch: Arc<Watch>, listed: Option<Arc<ListedInput>>) {
+        *self.reads.entry(Arc::as_ptr(&watch).addr()).or_default() |= listed.is_some();
+        self.add_watch(watch);
+        listed.into_iter().for_each(|input| self.list(input));
+    }
+
+    pub(crate) fn list(&mut self, input: Arc<ListedInput>) {
+        if !self.any_unlisted {
+            self.listed.insert(input);
+            self.any_unlisted = self.listed.len() > MAX_INPUTS;
+        }
+    }
+
+    pub(crate) fn note_stale(&mut self) {
+        self.any_stale = true;
+    }
+
+    pub(crate) fn note_validity(&mut self, validity: Validity) {
+        self.validity = self.validity.max(validity);
+    }
+
+    /// Adds the inputs of a value that was read.
+    pub(crate) fn add_inputs(&mut self, inputs: &Inputs) {
+        for watch in inputs.watches() {
+            self.add_watch(match watch.subject() {
+                Subject::Key(_) | Subject::Tag(_) if self.keys >= MAX_INPUTS => {
+                    watch.cache().watch(Subject::AnyWrite)
+                }
+                _ => watch.clone(),
+            });
+        }
+        // After the new watches, so that no write can fall between theirs and ours.
+        self.note_validity(inputs.validity());
+        self.any_stale |= inputs.any_stale();
+        match inputs.listed() {
+            Some(listed) => listed.iter().for_each(|input| self.list(input.clone())),
+            None => self.any_unlisted = true,
+        }
+    }
+
+    /// `None` if nothing was read. `keys` is the number of values that these are the inputs of.
+    pub(crate) fn finish(self, keys: usize) -> Option<Arc<Inputs>> {
+        if self.watches.is_empty() && self.listed.is_empty() {
+            return None;
+        }
+        let listable = !self.any_unlisted
+            && self.reads.values().all(|listed| *listed)
+            && keys * self.listed.len() <= MAX_LISTED_BY_A_BATCH;
+        let listed = listable.then(|| self.listed.into_iter().collect());
+        let watches = self.watches.into_values().collect();
+        Some(Inputs::new(watches, listed, self.validity, self.any_stale))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::Time;
+
+    /// A value, with the subjects that it depends on and whether one has been written since.
+    struct Built {
+        inputs: Arc<Inputs>,
+        subjects: Vec<Subject>,
+        written: bool,
+    }
+
+    fn any_subject(random: &mut fastrand::Rng) -> Subject {
+        if random.u8(..4) == 0 { Subject::tag("a") } else { Subject::Key(random.u64(..6)) }
+    }
+
+    #[test]
+    fn a_value_is_invalid_exactly_when_something_beneath_it_was_written() {
+        for seed in 0..100 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (cache, mut values) = (Arc::new(Watches::new(Time::NEVER)), Vec::<Built>::new());
+            // Rare writes let a watch gather more dependants than are marked one by one.
+            let writes_in_100 = random.u8(1..30);
+            for _ in 0..400 {
+                if random.u8(..100) < writes_in_100 {
+                    let subject = any_subject(&mut random);
+                    cache.fire(subject);
+                    values.iter_mut().for_each(|it| it.written |= it.subjects.contains(&subject));
+                } else if random.u8(..8) == 0 && !values.is_empty() {
+                    values.swap_remove(random.usize(..values.len()));
+                } else {
+                    let (mut recorder, mut written) = (Recorder::default(), false);
+                    let mut subjects = vec![any_subject(&mut random)];
+                    recorder.add_watch(cache.watch(subjects[0]));
+                    if let Some(below) = random.choice(&values).filter(|_| random.bool()) {
+                        recorder.add_inputs(&below.inputs);
+                        subjects.extend(&below.subjects);
+                        written = below.written;
+                    }
+                    values.push(Built { inputs: recorder.finish(1).unwrap(), subjects, written });
+                }
+                for value in values.iter().filter(|_| random.bool()) {
+                    let invalid = value.inputs.validity() == Validity::Invalidated;
+                    assert_eq!(invalid, value.written, "seed {seed}");
+                }
+            }
+            drop(values);
+            assert_eq!(cache.len(), 0, "seed {seed}: a watch outlived its dependants");
+        }
+    }
+}

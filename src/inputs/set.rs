@@ -1,0 +1,120 @@
+//! The inputs of one loaded value, and what they add to the evidence by which it is judged.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::watch::{Dependant, Subject, Watch, Watches, unmarked_fires};
+use crate::clock::{AtomicTime, Time};
+use crate::freshness::{Evidence, Validity};
+
+/// An input as an entry in Redis lists it, so that any instance can check it there.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ListedInput {
+    /// Tells the `Redis` handle through which it was read from any other.
+    pub(crate) link: u64,
+    pub(crate) cache: Arc<str>,
+    /// As in the name of its entry.
+    pub(crate) key: Box<[u8]>,
+    pub(crate) version: u64,
+    pub(crate) tags: Box<[String]>,
+}
+
+// What a hit reads comes first, to share a cache line.
+#[repr(C)]
+pub(crate) struct Inputs {
+    /// The least of the caches' own bounds, when they were last read.
+    heard_until: AtomicTime,
+    /// The count of [`unmarked_fires`] as of which the watches have been checked.
+    checked: AtomicU64,
+    /// It only ever gets worse.
+    validity: AtomicCell<Validity>,
+    any_stale: bool,
+    watches: Box<[Arc<Watch>]>,
+    caches: Box<[Arc<Watches>]>,
+    /// `None` if Redis cannot check them all.
+    listed: Option<Box<[Arc<ListedInput>]>>,
+}
+
+impl Inputs {
+    pub(super) fn new(
+        watches: Box<[Arc<Watch>]>,
+        listed: Option<Box<[Arc<ListedInput>]>>,
+        validity: Validity,
+        any_stale: bool,
+    ) -> Arc<Self> {
+        let gaps = watches.iter().filter(|watch| watch.subject() == Subject::Gap);
+        let inputs = Arc::new(Self {
+            heard_until: AtomicTime::new(Time::LONG_AGO),
+            checked: AtomicU64::new(0),
+            validity: AtomicCell::new(validity),
+            any_stale,
+            caches: gaps.map(|watch| watch.cache().clone()).collect(),
+            watches,
+            listed,
+        });
+        for watch in &inputs.watches {
+            watch.add(Arc::downgrade(&inputs) as Weak<dyn Dependant>);
+        }
+        inputs
+    }
+
+    /// A value is only as fresh as all that it was built from.
+    #[inline]
+    pub(crate) fn weaken(&self, evidence: Evidence, now: Time) -> Evidence {
+        // Liveness is read first: a new link records its gap before it says that it is live.
+        let mut heard_until = self.heard_until.get();
+        if now >= heard_until {
+            heard_until = self.renew_liveness();
+        }
+        Evidence {
+            validity: evidence.validity.max(self.validity()),
+            heard_until: evidence.heard_until.min(heard_until),
+            built_from_stale: self.any_stale,
+            ..evidence
+        }
+    }
+
+    #[cold]
+    fn renew_liveness(&self) -> Time {
+        let until = self.caches.iter().map(|cache| cache.heard_until()).fold(Time::NEVER, Ord::min);
+        self.heard_until.set(until);
+        until
+    }
+
+    #[inline]
+    pub(crate) fn validity(&self) -> Validity {
+        let fires = unmarked_fires();
+        if self.checked.load(Ordering::Acquire) < fires {
+            self.check_watches(fires);
+        }
+        self.validity.load()
+    }
+
+    #[cold]
+    fn check_watches(&self, fires: u64) {
+        self.mark(
+            self.watches.iter().map(|watch| watch.validity()).fold(Validity::Valid, Ord::max),
+        );
+        self.checked.fetch_max(fires, Ordering::Release);
+    }
+
+    pub(crate) fn any_stale(&self) -> bool {
+        self.any_stale
+    }
+
+    pub(crate) fn listed(&self) -> Option<&[Arc<ListedInput>]> {
+        self.listed.as_deref()
+    }
+
+    pub(super) fn watches(&self) -> &[Arc<Watch>] {
+        &self.watches
+    }
+}
+
+impl Dependant for Inputs {
+    fn mark(&self, validity: Validity) {
+        let _ = self.validity.fetch_update(|known| (validity > known).then_some(validity));
+    }
+}
