@@ -7,7 +7,6 @@ mod batcher;
 mod group;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -34,9 +33,6 @@ use crate::write::Writer;
 
 /// This many callers of one fill are reported as a stampede.
 const STAMPEDE: u64 = 10;
-/// Batch loads on two instances can each hold a lease that the other's loader waits for. So a key
-/// that a batch load of its own cache has waited for this long takes the lease over.
-const LONGEST_WAIT_OF_A_BATCH: Duration = Duration::from_millis(500);
 
 pub(crate) struct Filler<K, V> {
     pub(crate) name: Arc<str>,
@@ -159,7 +155,7 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         };
         let jobs: Vec<_> = jobs.into_iter().filter_map(|job| self.admit(job)).collect();
         let batch = self.batch_for(&jobs);
-        let group = Group { jobs, loader, deadline, span, waiting_since: None };
+        let group = Group { jobs, loader, deadline, span, has_waited: false };
         let Some(batch) = batch else { return self.spawn(group) };
         if let Some(batch) = self.batchers.claims.join(batch, group) {
             let filler = self.clone();
@@ -251,20 +247,18 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
 
     async fn wait_for_peer(&self, group: &mut Group<K, V>) {
         let Some(remote) = &self.remote else { return };
-        let until = group.next_poll();
+        let must_take_over =
+            |job: &&Job<K, V>| self.origin.batch_has_long_waited_for(job.waiters());
+        let taking_over =
+            group.jobs.iter().filter(must_take_over).map(|job| job.waiters().load_alone());
+        let until = if taking_over.count() > 0 { Instant::now() } else { group.next_poll() };
         let entries = group.jobs.iter().filter_map(|job| job.entry.as_ref()).collect();
         if !remote.wait(entries, until).await {
             group.jobs.iter_mut().for_each(Job::give_up_on_redis);
         } else if Instant::now() >= group.deadline {
             group.jobs.drain(..).for_each(|job| self.fail(job, Error::timeout()));
         } else {
-            let long = group.waiting_since.is_some_and(|it| it.elapsed() > LONGEST_WAIT_OF_A_BATCH);
-            for job in &mut group.jobs {
-                job.step = Step::AskRedis;
-                if long && self.origin.batch_waits_for(job.waiters()) {
-                    job.waiters().load_alone();
-                }
-            }
+            group.jobs.iter_mut().for_each(|job| job.step = Step::AskRedis);
         }
     }
 

@@ -29,17 +29,27 @@ pub(crate) struct Evidence {
     pub(crate) obtained_during_call: bool,
     /// Its loader read a stale value or a fallback, so it is never fresh.
     pub(crate) built_from_stale: bool,
+    /// Until when all that its loader read from caches would have been fresh with the link down.
+    pub(crate) inputs_proven_until: Time,
 }
 
 impl Evidence {
     #[inline]
     pub(crate) fn new(validity: Validity, heard_until: Time) -> Self {
-        Self { validity, heard_until, obtained_during_call: false, built_from_stale: false }
+        Self {
+            validity,
+            heard_until,
+            obtained_during_call: false,
+            built_from_stale: false,
+            inputs_proven_until: Time::NEVER,
+        }
     }
 
-    /// For a value whose load began at `started`. It was current then, whether or not the link was up.
+    /// For a value whose load began at `started`. It was current then, whether or not the link was
+    /// up, unless its inputs were older.
     pub(crate) fn with_load_from(self, started: Time) -> Self {
-        Self { heard_until: self.heard_until.max(started + MAX_UNHEARD), ..self }
+        let proven_until = (started + MAX_UNHEARD).min(self.inputs_proven_until);
+        Self { heard_until: self.heard_until.max(proven_until), ..self }
     }
 }
 
@@ -58,7 +68,7 @@ pub(crate) enum Freshness {
 /// The rule. Every path that calls a value fresh asks here.
 #[inline]
 pub(crate) fn freshness(fresh_until: Time, evidence: Evidence, now: Time) -> Freshness {
-    let Evidence { validity, heard_until, obtained_during_call, built_from_stale } = evidence;
+    let Evidence { validity, heard_until, obtained_during_call, built_from_stale, .. } = evidence;
     let is_heard = now < heard_until;
     let is_current = obtained_during_call || (is_heard && validity == Validity::Valid);
     if now < fresh_until && is_current && !built_from_stale {
@@ -82,6 +92,9 @@ mod tests {
         let at = |evidence, time| freshness(Time::NEVER, evidence, time);
         assert_eq!(at(cut_off, Time(-1) + MAX_UNHEARD), Freshness::Fresh);
         assert_eq!(at(cut_off, Time(0) + MAX_UNHEARD), Freshness::CutOff);
+        let known = Evidence::new(Validity::Valid, Time::LONG_AGO);
+        let built = Evidence { inputs_proven_until: Time(5), ..known }.with_load_from(Time(0));
+        assert_eq!([4, 5].map(|time| at(built, Time(time))), [Freshness::Fresh, Freshness::CutOff]);
         let earlier_caller = Evidence { obtained_during_call: true, ..cut_off };
         assert_eq!(at(earlier_caller, Time(0) + 9 * MAX_UNHEARD), Freshness::Fresh);
     }

@@ -16,10 +16,12 @@ use self::answers::{DueRefresh, Served, Unusable};
 use self::call::Call;
 use self::input::InputRead;
 pub(crate) use self::input::InputTracker;
+use crate::clock::Time;
 use crate::entry::{AnyKey, AnyValue, Cached, Key, KeyRef, Label, Want};
 use crate::error::{Error, ErrorKind};
 use crate::fetch::Fetcher;
 use crate::fill::{Filler, Purpose};
+use crate::freshness::MAX_UNHEARD;
 use crate::guard::Guards;
 use crate::job::{Job, KeyFlights, Request};
 use crate::lifecycle::Lifecycle;
@@ -130,8 +132,8 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         if call.mode == Mode::Reload {
             self.guards.bloom().inspect(|bloom| bloom.announce(key.hash));
         }
-        if self.is_ruled_out(key, unusable)? {
-            return Ok(Served::nothing());
+        if let Some(absent) = self.ask_guards(key, unusable)? {
+            return Ok(absent);
         }
         loop {
             let (waiter, job) = call.join(key, unusable.map(|entry| entry.born))?;
@@ -193,16 +195,20 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         if let Some(served) = self.answers.serve_now(key.borrowed(), mode) {
             return Ok(served);
         }
-        let (false, Some(fetcher)) = (self.is_ruled_out(key, None)?, &self.fetcher) else {
-            return Ok(Served::nothing());
+        let absent = self.ask_guards(key, None)?;
+        let (None, Some(fetcher)) = (&absent, &self.fetcher) else {
+            return Ok(absent.unwrap_or_else(Served::nothing));
         };
         let (mut entry, call) = (fetcher.remote.entry(&key.value)?, self.call(mode));
         loop {
+            let asked = Time::now();
             let request = Request { key, entry: &mut entry, want: Want::Fresh, waiters: None };
             let served =
                 match fetcher.fetch(vec![request], Intent::Read).await.pop().map(|it| it.claim) {
                     Some(Claim::Changed) => continue,
-                    Some(Claim::Found(filled)) => Some(Served::from_fill(filled?, Label::Fresh)),
+                    Some(Claim::Found(filled)) => {
+                        Some(Served::from_fill(filled?, Label::Fresh, asked + MAX_UNHEARD))
+                    }
                     Some(Claim::Failed) => call.stand_in(key, Staleness::RedisDown),
                     // Redis may have had a stale value, which L1 now has.
                     _ => self.answers.serve_now(key.borrowed(), mode),
@@ -211,23 +217,28 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         }
     }
 
-    /// Asks the guards. If they let the key through, the read counts as a miss.
-    fn is_ruled_out(&self, key: &Key<K>, unusable: Option<Unusable>) -> Result<bool, Error> {
+    /// The guards' answer, if they rule the key out. Otherwise the read counts as a miss.
+    fn ask_guards(
+        &self,
+        key: &Key<K>,
+        unusable: Option<Unusable>,
+    ) -> Result<Option<Served<V>>, Error> {
         let Answers { l1, clock, observer, .. } = &self.answers;
-        let filter_denies = || {
-            let bloom = self.guards.bloom().filter(|_| !unusable.is_some_and(|it| it.has_value));
-            bloom
-                .is_some_and(|bloom| l1.is_live(clock.now()) && bloom.denies(key.hash, clock.now()))
-        };
-        let counter = if !self.guards.accepts(&key.value)? {
-            Counter::ValidatorRejections
-        } else if filter_denies() {
-            Counter::FilterRejections
-        } else {
-            Counter::L1Misses
-        };
-        observer.count(counter);
-        Ok(counter != Counter::L1Misses)
+        if !self.guards.accepts(&key.value)? {
+            observer.count(Counter::ValidatorRejections);
+            return Ok(Some(Served::nothing()));
+        }
+        if let Some(bloom) = self.guards.bloom()
+            && !unusable.is_some_and(|entry| entry.has_value)
+            && let (live_until, now) = (l1.live_until(), clock.now())
+            && now < live_until
+            && bloom.denies(key.hash, now)
+        {
+            observer.count(Counter::FilterRejections);
+            return Ok(Some(Served { proven_until: live_until, ..Served::nothing() }));
+        }
+        observer.count(Counter::L1Misses);
+        Ok(None)
     }
 
     #[inline]

@@ -86,7 +86,9 @@ where
         }
         let (result, inputs) = joined.receiver.result().await.ok_or_else(Error::interrupted)??;
         if let Some((caller, inputs)) = caller.zip(inputs) {
-            caller.inputs().add_inputs(&inputs);
+            let mut recorder = caller.inputs();
+            recorder.add_inputs(&inputs);
+            recorder.note_proven_until(inputs.proven_until());
         }
         Ok(result)
     }

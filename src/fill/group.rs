@@ -16,8 +16,7 @@ pub(super) struct Group<K, V> {
     pub(super) loader: Loader<K, V>,
     pub(super) deadline: Instant,
     pub(super) span: Span,
-    /// When it first waited for a peer.
-    pub(super) waiting_since: Option<Instant>,
+    pub(super) has_waited: bool,
 }
 
 impl<K: AnyKey, V: AnyValue> Group<K, V> {
@@ -56,8 +55,8 @@ impl<K: AnyKey, V: AnyValue> Group<K, V> {
     /// When to read again with no notice, since a lease holder that has died tells no one.
     pub(super) fn next_poll(&mut self) -> Instant {
         let mut pauses = backoff(Duration::from_millis(125), Duration::from_millis(250));
-        let pause = pauses.nth(self.waiting_since.is_some().into()).unwrap_or_default();
-        self.waiting_since.get_or_insert_with(Instant::now);
+        let pause = pauses.nth(self.has_waited.into()).unwrap_or_default();
+        self.has_waited = true;
         (Instant::now() + pause).min(self.deadline)
     }
 }

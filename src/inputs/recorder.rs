@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::set::{Inputs, ListedInput};
 use super::watch::{Subject, Watch, Watches};
+use crate::clock::Time;
 use crate::freshness::Validity;
 
 /// A load that reads more keys than this depends on every write to the caches of the rest, and its
@@ -27,6 +28,7 @@ pub(crate) struct Recorder {
     any_unlisted: bool,
     any_stale: bool,
     validity: Validity,
+    proven_until: Option<Time>,
 }
 
 impl Recorder {
@@ -73,6 +75,11 @@ impl Recorder {
         self.any_stale = true;
     }
 
+    /// An input would have stopped being fresh at this time, had no heartbeat followed.
+    pub(crate) fn note_proven_until(&mut self, until: Time) {
+        self.proven_until = Some(self.proven_until.map_or(until, |known| known.min(until)));
+    }
+
     pub(crate) fn note_validity(&mut self, validity: Validity) {
         self.validity = self.validity.max(validity);
     }
@@ -106,14 +113,19 @@ impl Recorder {
             && keys * self.listed.len() <= MAX_LISTED_BY_A_BATCH;
         let listed = listable.then(|| self.listed.into_iter().collect());
         let watches = self.watches.into_values().collect();
-        Some(Inputs::new(watches, listed, self.validity, self.any_stale))
+        Some(Inputs::new(
+            watches,
+            listed,
+            self.validity,
+            self.any_stale,
+            self.proven_until.unwrap_or(Time::NEVER),
+        ))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::Time;
 
     /// A value, with the subjects that it depends on and whether one has been written since.
     struct Built {

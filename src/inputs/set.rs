@@ -31,6 +31,7 @@ pub(crate) struct Inputs {
     /// It only ever gets worse.
     validity: AtomicCell<Validity>,
     any_stale: bool,
+    proven_until: Time,
     watches: Box<[Arc<Watch>]>,
     caches: Box<[Arc<Watches>]>,
     /// `None` if Redis cannot check them all.
@@ -43,6 +44,7 @@ impl Inputs {
         listed: Option<Box<[Arc<ListedInput>]>>,
         validity: Validity,
         any_stale: bool,
+        proven_until: Time,
     ) -> Arc<Self> {
         let gaps = watches.iter().filter(|watch| watch.subject() == Subject::Gap);
         let inputs = Arc::new(Self {
@@ -50,6 +52,7 @@ impl Inputs {
             checked: AtomicU64::new(0),
             validity: AtomicCell::new(validity),
             any_stale,
+            proven_until,
             caches: gaps.map(|watch| watch.cache().clone()).collect(),
             watches,
             listed,
@@ -72,6 +75,7 @@ impl Inputs {
             validity: evidence.validity.max(self.validity()),
             heard_until: evidence.heard_until.min(heard_until),
             built_from_stale: self.any_stale,
+            inputs_proven_until: self.proven_until,
             ..evidence
         }
     }
@@ -102,6 +106,10 @@ impl Inputs {
 
     pub(crate) fn any_stale(&self) -> bool {
         self.any_stale
+    }
+
+    pub(crate) fn proven_until(&self) -> Time {
+        self.proven_until
     }
 
     pub(crate) fn listed(&self) -> Option<&[Arc<ListedInput>]> {

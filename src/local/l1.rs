@@ -148,9 +148,9 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         validity
     }
 
-    /// Whether a write to any key would be heard.
-    pub(crate) fn is_live(&self, now: Time) -> bool {
-        now < self.live_until.get()
+    /// Until when a write to any key would be heard.
+    pub(crate) fn live_until(&self) -> Time {
+        self.live_until.get()
     }
 
     pub(crate) fn set_liveness(&self, liveness: Liveness<K>) {

@@ -20,6 +20,8 @@ use crate::error::{BoxError, Error, ErrorKind, catch_panic_async};
 use crate::inputs::Inputs;
 use crate::observe::{BreakerState, Counter, Event, Observer, Stats};
 
+const LONG_BATCH_LOAD: Duration = Duration::from_millis(500);
+
 /// What a loader gave, and what it read from caches on the way.
 pub(crate) type Built<T> = (T, Option<Arc<Inputs>>);
 
@@ -122,9 +124,12 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         self.is_awaited_by(flights, |_, admitted| admitted.pass == Pass::Probe)
     }
 
-    /// Whether one of this origin's batch loads is waiting for the flight.
-    pub(crate) fn batch_waits_for(&self, flight: &Arc<Waiters>) -> bool {
-        self.is_awaited_by(std::slice::from_ref(flight), |loader, _| loader.is_batch())
+    /// Batch loads on two instances can each hold a lease that the other's loader waits for. This
+    /// tells whether one of this origin's, running for a while already, is waiting for the flight.
+    pub(crate) fn batch_has_long_waited_for(&self, flight: &Arc<Waiters>) -> bool {
+        self.is_awaited_by(std::slice::from_ref(flight), |loader, admitted| {
+            loader.is_batch() && Time::now() > admitted.at + LONG_BATCH_LOAD
+        })
     }
 
     fn is_awaited_by(
@@ -196,7 +201,10 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
             .unwrap_or(Some(Pass::Ordinary))
             .or_else(|| self.probe_waits_for(flights).then_some(Pass::Ordinary))
             .ok_or_else(|| self.circuit_open())?;
-        Ok(Running::new(flights, Some(Admitted { origin: self.id(), permit, pass })))
+        Ok(Running::new(
+            flights,
+            Some(Admitted { origin: self.id(), permit, pass, at: Time::now() }),
+        ))
     }
 
     async fn run<T>(
@@ -205,7 +213,10 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         deadline: Instant,
         load: impl Future<Output = Result<T, BoxError>>,
     ) -> Result<Built<T>, Error> {
-        let started = Time::now();
+        let (pass, started) = running
+            .admitted
+            .as_ref()
+            .map_or((Pass::Ordinary, Time::LONG_AGO), |it| (it.pass, it.at));
         self.observer.count(Counter::Loads);
         let load = pin!(async {
             timeout_at(deadline, load).await.map(|result| result.map_err(Error::loader))
@@ -219,7 +230,6 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         self.observer.load_ended(took, result.as_ref().err());
         // The permit is held until these two know, or the next in the queue would slip through.
         self.load_time.record(took);
-        let pass = running.admitted.as_ref().map_or(Pass::Ordinary, |admitted| admitted.pass);
         self.report_to_breaker(pass, result.as_ref().err());
         Ok((result?, running.take_inputs()))
     }

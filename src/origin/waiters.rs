@@ -14,6 +14,7 @@ use tokio::sync::{Notify, Semaphore};
 
 use super::breaker::Pass;
 use super::permits::Permit;
+use crate::clock::Time;
 use crate::inputs::{Inputs, Recorder};
 
 /// The callers of one flight.
@@ -47,6 +48,7 @@ pub(super) struct Admitted {
     pub(super) origin: usize,
     pub(super) permit: Permit,
     pub(super) pass: Pass,
+    pub(super) at: Time,
 }
 
 /// The loaders that wait for some flights, directly or through other flights.

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::Clock;
+use crate::clock::{Clock, Time};
 use crate::entry::{
     AnyKey, AnyValue, Cached, Content, Item, Key, KeyRef, Label, Provenance, Record, Seq, Source,
     Want,
@@ -65,7 +65,7 @@ pub(crate) struct Unusable {
 /// An answer, with what a loader that has asked for it needs to know of it.
 pub(crate) struct Served<V> {
     pub(super) content: Content<V>,
-    source: Source,
+    pub(super) source: Source,
     /// Unlike a caller's `None`, an absence here can be stale.
     pub(super) label: Label,
     pub(super) provenance: Provenance,
@@ -73,30 +73,30 @@ pub(crate) struct Served<V> {
     pub(super) ticket: Seq,
     /// A write came after that ticket, though not before the call.
     pub(super) overtaken: bool,
+    /// Until when it would stay fresh with the link down.
+    pub(super) proven_until: Time,
 }
 
 impl<V> Served<V> {
-    pub(super) fn new(record: Record<V>, source: Source, label: Label, ticket: Seq) -> Self {
-        let Record { content, provenance, .. } = record;
-        Self { content, source, label, provenance, ticket, overtaken: false }
+    fn from_l1(stored: Stored<V>, label: Label) -> Self {
+        let Stored { record: Record { content, provenance, .. }, born: ticket, evidence, .. } =
+            stored;
+        let (source, proven_until) = (Source::L1, evidence.heard_until);
+        Self { content, source, label, provenance, ticket, overtaken: false, proven_until }
     }
 
-    pub(super) fn from_fill(filled: Filled<V>, label: Label) -> Self {
-        let Filled { record, source, ticket, overtaken, .. } = filled;
-        Self { overtaken, ..Self::new(record, source, label, ticket) }
+    pub(super) fn from_fill(filled: Filled<V>, label: Label, proven_until: Time) -> Self {
+        let Filled {
+            record: Record { content, provenance, .. }, source, ticket, overtaken, ..
+        } = filled;
+        Self { content, source, label, provenance, ticket, overtaken, proven_until }
     }
 
     /// A `None` that comes from no entry.
     pub(super) fn nothing() -> Self {
-        let (provenance, ticket, overtaken) = Default::default();
-        Self {
-            content: None,
-            source: Source::L1,
-            label: Label::Fresh,
-            provenance,
-            ticket,
-            overtaken,
-        }
+        let (content, provenance, ticket, overtaken) = Default::default();
+        let (source, label, proven_until) = (Source::L1, Label::Fresh, Time::NEVER);
+        Self { content, source, label, provenance, ticket, overtaken, proven_until }
     }
 
     pub(crate) fn into_cached(self) -> Option<Cached<V>> {
@@ -181,7 +181,7 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
             Some(Staleness::SoftTimeout) => Counter::StaleSoftTimeout,
         });
         let label = if staleness.is_some() { Label::Stale } else { Label::Fresh };
-        Served::new(stored.record, Source::L1, label, stored.born)
+        Served::from_l1(stored, label)
     }
 
     /// The value that stands in for a failed or slow fill, in a call that began at `arrived`. It is
@@ -200,7 +200,7 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         }
         let evidence = Evidence { obtained_during_call: stored.born > arrived, ..stored.evidence };
         Some(match freshness(stored.hit_until, evidence, now) {
-            Freshness::Fresh => Served::new(stored.record, Source::L1, Label::Fresh, stored.born),
+            Freshness::Fresh => Served::from_l1(stored, Label::Fresh),
             _ => self.serve(stored, Some(why)),
         })
     }

@@ -131,13 +131,14 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
         // A value that is not cached at all still serves those who came before its load ended.
         let load_ended = record.deadlines.loaded_at + Duration::from_nanos(1);
         let fresh_until = record.deadlines.fresh_until.max(load_ended);
-        match freshness(fresh_until, evidence.with_load_from(*started), now) {
+        let evidence = evidence.with_load_from(*started);
+        match freshness(fresh_until, evidence, now) {
             Freshness::Fresh if !known.built_from_stale => {
-                Some(Ok(Served::from_fill(filled, Label::Fresh)))
+                Some(Ok(Served::from_fill(filled, Label::Fresh, evidence.heard_until)))
             }
             Freshness::Fresh if self.answers.tolerance(self.mode) == Tolerance::Stale => {
                 self.answers.observer.count(Counter::StaleInputs);
-                Some(Ok(Served::from_fill(filled, Label::Stale)))
+                Some(Ok(Served::from_fill(filled, Label::Stale, evidence.heard_until)))
             }
             Freshness::Fresh if leads => {
                 let message =

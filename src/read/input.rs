@@ -63,6 +63,7 @@ impl<K: AnyKey, V: AnyValue> InputTracker<K, V> {
         inputs.watch_groups(&self.watches, tags.iter().map(String::as_str));
         // Tags are known only now, so L1 is asked about the time before they were watched.
         inputs.note_validity(self.l1.validity_since(read.began.max(served.ticket), tags));
+        inputs.note_proven_until(served.proven_until);
         if served.overtaken {
             inputs.note_validity(Validity::Invalidated);
         }

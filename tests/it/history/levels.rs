@@ -18,6 +18,7 @@ use crate::support::ms;
 
 /// Each upper level has one key for this many rows.
 pub(super) const ROWS_PER_KEY: u64 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Level {
     Middle,

@@ -143,6 +143,9 @@ pub(super) struct Sample {
     pub(super) instance: usize,
     pub(super) span: Span,
     pub(super) up: bool,
+    /// The link's state and last error, while it is not up.
+    #[expect(dead_code, reason = "it is shown in a complaint")]
+    pub(super) trouble: Option<String>,
     pub(super) queued_writes: u64,
     /// Whether a command has failed since the last sample.
     pub(super) had_errors: bool,

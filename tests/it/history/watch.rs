@@ -29,6 +29,8 @@ pub(super) async fn instances(fleet: &Fleet) {
                 instance,
                 span: recorder.since(start),
                 up: stats.link == LinkState::Up,
+                trouble: (stats.link != LinkState::Up)
+                    .then(|| format!("{:?}: {:?}", stats.link, stats.last_link_error)),
                 queued_writes: stats.queued_writes,
                 had_errors: stats.redis_errors > errors[instance],
             };
