@@ -128,6 +128,8 @@ mod manual {
     mod failures {}
     #[doc = include_str!("../docs/migrating.md")]
     mod migrating {}
+    #[doc = include_str!("../docs/nested.md")]
+    mod nested {}
     #[doc = include_str!("../docs/operating.md")]
     mod operating {}
     #[doc = include_str!("../docs/options.md")]

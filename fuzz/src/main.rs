@@ -17,6 +17,12 @@ mod entry;
 #[allow(dead_code)]
 #[path = "../../src/error.rs"]
 mod error;
+#[allow(dead_code)]
+#[path = "../../src/freshness.rs"]
+mod freshness;
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/inputs/mod.rs"]
+mod inputs;
 mod redis;
 
 use std::alloc::System;

@@ -26,7 +26,7 @@ use std::num::NonZeroU64;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use self::envelope::{Body, Envelope, Kind, TagCounter, Token, Version};
+use self::envelope::{Body, Envelope, Kind, Stamp, TagCounter, Token, Version};
 use self::key_format::KeyFormat;
 use self::keys::Names;
 use self::link::{Offset, RedisTime};
@@ -72,6 +72,7 @@ pub(crate) fn notice(message: &[u8]) {
 }
 
 pub(crate) fn envelope(bytes: &[u8]) {
+    Stamp::parse(bytes);
     let Ok(envelope) = Envelope::parse(bytes) else { return };
     assert_eq!(Envelope::parse(&envelope.encode()).as_ref(), Ok(&envelope));
     envelope.body.iter().for_each(unpack);
@@ -93,6 +94,7 @@ pub(crate) fn payload(choice: u8, payload: &[u8]) {
         },
         tags: Vec::new(),
         payload,
+        inputs: Vec::new(),
     });
 }
 
@@ -112,5 +114,5 @@ fn unpack_as<V: 'static>(codec: impl Codec<V>, body: &Body<'_>) {
         compress_above: None,
         max_size: MAX_VALUE_SIZE,
     };
-    format.unpack(body, body.deadlines.map(|time| Offset::default().to_local(time)));
+    format.unpack(body, body.deadlines.map(|time| Offset::default().to_local(time)), None);
 }

@@ -1,21 +1,35 @@
-//! Runs the library's own flight map, tickets and ledger under shuttle, which picks the schedule.
+//! Runs the library's own flight map, L1 and watches under shuttle, which picks the schedule.
 //!
 //! Shuttle may switch threads at every lock and atomic, and treats all atomics as `SeqCst`. An
 //! operation of tokio's `Notify` counts as one step. A waiter that is never woken is a deadlock,
 //! which fails the model.
 
 #![cfg(test)]
+#![allow(dead_code, unused_imports, reason = "the models do not call all that the library does")]
 
-#[allow(dead_code, reason = "the models do not call all that the library does")]
+#[path = "../../src/clock.rs"]
+mod clock;
+#[path = "../../src/entry.rs"]
+mod entry;
+#[path = "../../src/error.rs"]
+mod error;
 #[path = "../../src/flight.rs"]
 mod flight;
-mod flights;
-mod l1;
+#[path = "../../src/freshness.rs"]
+mod freshness;
+#[path = "../../src/inputs/mod.rs"]
+mod inputs;
+mod local;
+#[path = "../../src/plan.rs"]
+mod plan;
+#[path = "../../src/policy.rs"]
+mod policy;
+#[path = "../../src/protocol.rs"]
+mod protocol;
 
-/// What the tickets take from the library's module of this name.
-mod entry {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub(crate) struct KeyHash(pub(crate) u64);
+mod models {
+    mod flights;
+    mod l1;
 }
 
 /// Tries every schedule.

@@ -9,7 +9,8 @@ use crate::origin::{CircuitBreaker, OriginLimit, Retry};
 
 /// Lifetimes.
 impl<K, V> Builder<K, V> {
-    /// The longest that a value is fresh. Default: 60 s.
+    /// The longest that a value is fresh, unless [`ttl_with`](Self::ttl_with) or `set_with_ttl`
+    /// gives it another TTL. Default: 60 s.
     ///
     /// ```
     /// # use std::time::Duration;

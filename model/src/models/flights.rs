@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use shuttle::future::block_on;
 use shuttle::thread::spawn;
 
-use crate::flight::{Delay, Flights, Joined, News};
+use crate::flight::{Delay, Flights, Joined, Update};
 use crate::{exhaust, sample};
 
 const KEY: u8 = 0;
@@ -14,34 +14,34 @@ const KEY: u8 = 0;
 type Map = Flights<u8, u32, ()>;
 
 fn is_taken(flights: &Map) -> bool {
-    flights.join(KEY).pilot.is_none()
+    flights.join(KEY).leader.is_none()
 }
 
-/// Joins until a flight lands, and does the work if it is the pilot.
+/// Joins until a flight completes, and does the work if it is the leader.
 fn get(flights: &Map, load: impl Fn() -> u32) -> u32 {
     loop {
-        let Joined { arrival, pilot, .. } = flights.join(KEY);
-        if let Some(pilot) = pilot {
-            pilot.land(load());
+        let Joined { receiver, leader, .. } = flights.join(KEY);
+        if let Some(leader) = leader {
+            leader.complete(load());
         }
-        if let Some(result) = block_on(arrival.landed()) {
+        if let Some(result) = block_on(receiver.result()) {
             return result;
         }
     }
 }
 
 #[test]
-fn callers_who_meet_have_one_pilot_and_one_result() {
+fn callers_who_meet_have_one_leader_and_one_result() {
     exhaust(|| {
         let flights = Arc::new(Map::new());
-        let rival = flights.clone();
-        let rival = spawn(move || rival.join(KEY));
-        let mut callers = [flights.join(KEY), rival.join().unwrap()];
-        let mut pilots: Vec<_> = callers.iter_mut().filter_map(|it| it.pilot.take()).collect();
-        assert_eq!(pilots.len(), 1);
-        spawn(move || pilots.remove(0).land(7));
+        let other = flights.clone();
+        let other = spawn(move || other.join(KEY));
+        let mut callers = [flights.join(KEY), other.join().unwrap()];
+        let mut leaders: Vec<_> = callers.iter_mut().filter_map(|it| it.leader.take()).collect();
+        assert_eq!(leaders.len(), 1);
+        spawn(move || leaders.remove(0).complete(7));
         for caller in callers {
-            assert_eq!(block_on(caller.arrival.landed()), Some(7));
+            assert_eq!(block_on(caller.receiver.result()), Some(7));
         }
     });
 }
@@ -50,16 +50,16 @@ fn callers_who_meet_have_one_pilot_and_one_result() {
 fn the_waiter_who_takes_the_result_is_the_last() {
     sample(|| {
         let flights = Arc::new(Map::new());
-        let pilot = flights.join(KEY).pilot.unwrap();
+        let leader = flights.join(KEY).leader.unwrap();
         let wait = |flights: Arc<Map>| {
-            if let Joined { arrival, pilot: None, .. } = flights.join(KEY) {
-                assert_eq!(block_on(arrival.landed()), Some(7));
+            if let Joined { receiver, leader: None, .. } = flights.join(KEY) {
+                assert_eq!(block_on(receiver.result()), Some(7));
             }
         };
-        let early = [(); 2].map(|()| flights.join(KEY).arrival);
-        let early = early.map(|arrival| spawn(move || block_on(arrival.landed())));
+        let early = [(); 2].map(|()| flights.join(KEY).receiver);
+        let early = early.map(|receiver| spawn(move || block_on(receiver.result())));
         let late = spawn(move || wait(flights));
-        pilot.land(7);
+        leader.complete(7);
         assert_eq!(early.map(|waiter| waiter.join().unwrap()), [Some(7); 2]);
         late.join().unwrap();
     });
@@ -67,11 +67,11 @@ fn the_waiter_who_takes_the_result_is_the_last() {
 
 #[test]
 fn the_slot_is_free_before_a_waiter_wakes() {
-    fn model(lands: bool) {
+    fn model(completes: bool) {
         let flights = Map::new();
-        let Joined { arrival, pilot, .. } = flights.join(KEY);
-        spawn(move || pilot.filter(|_| lands).map(|pilot| pilot.land(7)));
-        assert_eq!(block_on(arrival.landed()), lands.then_some(7));
+        let Joined { receiver, leader, .. } = flights.join(KEY);
+        spawn(move || leader.filter(|_| completes).map(|leader| leader.complete(7)));
+        assert_eq!(block_on(receiver.result()), completes.then_some(7));
         assert!(!is_taken(&flights), "a retry joined the flight that had ended");
     }
     exhaust(|| model(true));
@@ -82,18 +82,18 @@ fn the_slot_is_free_before_a_waiter_wakes() {
 fn a_detached_flight_leaves_its_successor_alone() {
     exhaust(|| {
         let flights = Arc::new(Map::new());
-        let Joined { arrival, shared, pilot } = flights.join(KEY);
+        let Joined { receiver, shared, leader } = flights.join(KEY);
         let old = flights.clone();
         let old = spawn(move || {
             old.detach_this(&KEY, &shared);
-            pilot.unwrap().land(1);
+            leader.unwrap().complete(1);
         });
         flights.detach(&KEY);
         let successor = flights.join(KEY);
-        assert!(successor.pilot.is_some());
+        assert!(successor.leader.is_some());
         old.join().unwrap();
         assert!(is_taken(&flights), "the old flight freed the new one's slot");
-        assert_eq!(block_on(arrival.landed()), Some(1));
+        assert_eq!(block_on(receiver.result()), Some(1));
     });
 }
 
@@ -101,14 +101,14 @@ fn a_detached_flight_leaves_its_successor_alone() {
 fn a_late_waiter_hears_the_delay_and_then_the_result() {
     exhaust(|| {
         let flights = Map::new();
-        let pilot = flights.join(KEY).pilot.unwrap();
+        let leader = flights.join(KEY).leader.unwrap();
         spawn(move || {
-            pilot.announce(Delay::Setback);
-            pilot.land(7);
+            leader.announce(Delay::Failure);
+            leader.complete(7);
         });
-        let Joined { mut arrival, pilot: None, .. } = flights.join(KEY) else { return };
-        assert!(matches!(block_on(arrival.news()), News::Delayed(Delay::Setback)));
-        assert!(matches!(block_on(arrival.news()), News::Landed(7)));
+        let Joined { mut receiver, leader: None, .. } = flights.join(KEY) else { return };
+        assert!(matches!(block_on(receiver.next()), Update::Delayed(Delay::Failure)));
+        assert!(matches!(block_on(receiver.next()), Update::Completed(7)));
     });
 }
 

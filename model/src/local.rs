@@ -1,0 +1,96 @@
+//! The library's L1, with one slot in place of moka and the read index.
+
+#[path = "../../src/local/doorkeeper.rs"]
+mod doorkeeper;
+#[path = "../../src/local/entry.rs"]
+mod entry;
+#[path = "../../src/local/l1.rs"]
+mod l1;
+#[path = "../../src/local/ledger.rs"]
+mod ledger;
+#[path = "../../src/local/tickets.rs"]
+mod tickets;
+
+pub(crate) use self::index::Capacity;
+pub(crate) use self::l1::L1;
+
+/// As in the real index, a reader looks at an entry under no lock, even while it is replaced.
+mod index {
+    use std::borrow::Borrow;
+    use std::sync::Arc;
+
+    use parking_lot::Mutex;
+
+    use super::entry::Entry;
+    use crate::clock::Time;
+    use crate::entry::{Key, KeyHash, KeyRef};
+
+    pub(crate) struct Capacity;
+
+    type Slot<K, V> = Option<Arc<(K, Entry<V>)>>;
+
+    pub(super) struct Index<K, V>(Mutex<Slot<K, V>>);
+
+    impl<K: Clone + Eq, V> Index<K, V> {
+        pub(super) fn new(_: Capacity, _: u64) -> Self {
+            Self(Mutex::new(None))
+        }
+
+        pub(super) fn find<Q: Eq + ?Sized, T>(
+            &self,
+            key: KeyRef<'_, Q>,
+            _: Option<Time>,
+            look: impl FnOnce(&K, &Entry<V>) -> Option<T>,
+        ) -> Option<T>
+        where
+            K: Borrow<Q>,
+        {
+            let held = self.0.lock().clone().filter(|held| held.0.borrow() == key.value)?;
+            look(&held.0, &held.1)
+        }
+
+        pub(super) fn insert(&self, key: &Key<K>, entry: Entry<V>, _: Option<u32>) {
+            let _old = self.0.lock().replace(Arc::new((K::clone(&key.value), entry)));
+        }
+
+        pub(super) fn remove_if(
+            &self,
+            key: KeyRef<'_, K>,
+            is_dead: impl FnOnce(&Entry<V>) -> bool,
+        ) {
+            if self.find(key, None, |_, entry| Some(is_dead(entry))) == Some(true) {
+                let _old = self.0.lock().take();
+            }
+        }
+
+        // The rest serves eviction and statistics, which no model calls.
+
+        pub(super) fn key_with(&self, _: KeyHash) -> Option<K> {
+            unreachable!()
+        }
+
+        pub(super) fn is_full_for(&self, _: u32) -> bool {
+            unreachable!()
+        }
+
+        pub(super) async fn scan(&self, _: impl FnMut(KeyRef<'_, K>, &Entry<V>)) {
+            unreachable!()
+        }
+
+        pub(super) fn run_pending_tasks(&self) {
+            unreachable!()
+        }
+
+        pub(super) fn ease_pressure(&self) {
+            unreachable!()
+        }
+
+        pub(super) fn len(&self) -> usize {
+            unreachable!()
+        }
+
+        pub(super) fn weight(&self) -> u64 {
+            unreachable!()
+        }
+    }
+}
