@@ -172,7 +172,12 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         }
         match self.remote.as_ref().map(|remote| remote.entry(&job.key.value)) {
             None => {}
-            Some(Ok(entry)) => (job.entry, job.step) = (Some(entry), Step::AskRedis),
+            Some(Ok(mut entry)) => {
+                if job.follows_overtaken {
+                    entry.expect_no_commit();
+                }
+                (job.entry, job.step) = (Some(entry), Step::AskRedis);
+            }
             Some(Err(error)) => {
                 self.fail(job, error);
                 return None;
@@ -252,7 +257,7 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         let taking_over =
             group.jobs.iter().filter(must_take_over).map(|job| job.waiters().load_alone());
         let until = if taking_over.count() > 0 { Instant::now() } else { group.next_poll() };
-        let entries = group.jobs.iter().filter_map(|job| job.entry.as_ref()).collect();
+        let entries = group.jobs.iter_mut().filter_map(|job| job.entry.as_mut()).collect();
         if !remote.wait(entries, until).await {
             group.jobs.iter_mut().for_each(Job::give_up_on_redis);
         } else if Instant::now() >= group.deadline {

@@ -3,6 +3,7 @@
 //! The first to join a key is its [`Leader`], and does the work. Everyone gets a [`Receiver`].
 //! - The leader frees the key's slot before it wakes anyone, so whoever retries starts anew.
 //! - A dropped leader wakes its waiters with [`Update::Abandoned`].
+//! - A key has at most one superseded flight besides its current one, however often it is written.
 //! - Nothing is woken or dropped under a lock, and freeing a slot calls no `Hash` or `Eq`.
 
 use std::borrow::Borrow;
@@ -10,6 +11,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use foldhash::HashSet;
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use parking_lot::{Mutex, RwLock};
@@ -28,6 +30,8 @@ type Stripe<K, T, M> = Mutex<HashTable<Flight<K, T, M>>>;
 struct Flight<K, T, M> {
     hash: u64,
     key: K,
+    /// It goes on for its waiters, and no one can join it.
+    superseded: bool,
     channel: Arc<Channel<T>>,
     shared: Arc<M>,
 }
@@ -79,6 +83,8 @@ pub(crate) struct Joined<K, T, M> {
     pub(crate) shared: Arc<M>,
     /// For the one caller who started the flight.
     pub(crate) leader: Option<Leader<K, T, M>>,
+    /// It was started while a superseded flight of the key was still running.
+    pub(crate) supersedes: bool,
 }
 
 pub(crate) struct Leader<K, T, M> {
@@ -101,22 +107,32 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
     pub(crate) fn join(&self, key: K) -> Joined<K, T, M> {
         let (stripe, hash) = self.place(&key);
         let mut flights = stripe.lock();
-        if let Some(Flight { channel, shared, .. }) = flights.find(hash, |flight| flight.key == key)
+        if let Some(Flight { channel, shared, .. }) =
+            flights.find(hash, |flight| flight.is_for(&key))
         {
             return Joined {
                 receiver: Receiver::new(channel),
                 shared: shared.clone(),
                 leader: None,
+                supersedes: false,
             };
         }
+        let supersedes = flights.find(hash, |flight| flight.key == key).is_some();
         let (channel, shared) = (Arc::new(Channel::new()), Arc::<M>::default());
         let receiver = Receiver::new(&channel);
-        let flight = Flight { hash, key, channel: channel.clone(), shared: shared.clone() };
+        let flight = Flight {
+            hash,
+            key,
+            superseded: false,
+            channel: channel.clone(),
+            shared: shared.clone(),
+        };
         flights.insert_unique(hash, flight, |flight| flight.hash);
         let slot = Slot { stripe: stripe.clone(), hash, shared: shared.clone() };
         Joined {
             receiver,
             shared,
+            supersedes,
             leader: Some(Leader { slot, sender: Sender { channel, result: None } }),
         }
     }
@@ -130,16 +146,31 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
         remove(stripe, hash, |flight| flight.key.borrow() == key);
     }
 
+    /// As [`Self::detach`], unless an earlier flight of the key is still running: then later callers
+    /// go on joining this one. `note` is called under a lock, with what the current flight shares.
+    pub(crate) fn supersede(&self, key: &K, note: impl FnOnce(&M)) {
+        let (stripe, hash) = self.place(key);
+        let mut flights = stripe.lock();
+        let has_earlier = flights.find(hash, |it| it.superseded && it.key == *key).is_some();
+        if let Some(current) = flights.find_mut(hash, |flight| flight.is_for(key)) {
+            note(&current.shared);
+            current.superseded = !has_earlier;
+        }
+    }
+
     /// Detaches the key's flight if it is still the one that shares `shared`.
     pub(crate) fn detach_this(&self, key: &K, shared: &Arc<M>) {
         let (stripe, hash) = self.place(key);
         remove_this(stripe, hash, shared);
     }
 
-    pub(crate) fn detach_all(&self) {
+    /// [`Self::supersede`] for every key.
+    pub(crate) fn supersede_all(&self) {
         for stripe in &self.stripes {
-            let detached = std::mem::take(&mut *stripe.lock());
-            drop(detached);
+            let mut flights = stripe.lock();
+            let earlier: HashSet<_> =
+                flights.iter().filter(|it| it.superseded).map(|it| it.hash).collect();
+            flights.iter_mut().for_each(|it| it.superseded |= !earlier.contains(&it.hash));
         }
     }
 
@@ -155,17 +186,26 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
     /// What the key's flight shares, if it has one.
     pub(crate) fn shared(&self, key: &K) -> Option<Arc<M>> {
         let (stripe, hash) = self.place(key);
-        stripe.lock().find(hash, |flight| flight.key == *key).map(|flight| flight.shared.clone())
+        stripe.lock().find(hash, |flight| flight.is_for(key)).map(|flight| flight.shared.clone())
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.stripes.iter().map(|stripe| stripe.lock().len()).sum()
+        self.stripes
+            .iter()
+            .map(|stripe| stripe.lock().iter().filter(|it| !it.superseded).count())
+            .sum()
     }
 
     fn place<Q: Hash + ?Sized>(&self, key: &Q) -> (&Arc<Stripe<K, T, M>>, u64) {
         let hash = self.hasher.hash_one(key);
         // A table goes by the lowest and the highest bits.
         (&self.stripes[(hash >> 32) as usize % STRIPES], hash)
+    }
+}
+
+impl<K: Eq, T, M> Flight<K, T, M> {
+    fn is_for(&self, key: &K) -> bool {
+        !self.superseded && self.key == *key
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct Job<K, V> {
     /// The L1 entry that the fill is to replace.
     pub(crate) replaces: Option<Seq>,
     pub(crate) step: Step,
+    /// The load before it was overtaken by a write, so the key may be written faster than it loads.
+    pub(crate) follows_overtaken: bool,
 }
 
 /// What a job does next.
@@ -68,7 +70,15 @@ impl<K, V> Job<K, V> {
         want: Want,
         replaces: Option<Seq>,
     ) -> Self {
-        Self { entry: None, leader, key, want, replaces, step: Step::Load }
+        Self {
+            entry: None,
+            leader,
+            key,
+            want,
+            replaces,
+            step: Step::Load,
+            follows_overtaken: false,
+        }
     }
 
     pub(crate) fn waiters(&self) -> &Arc<Waiters> {

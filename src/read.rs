@@ -135,9 +135,11 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         if let Some(absent) = self.ask_guards(key, unusable)? {
             return Ok(absent);
         }
+        let mut is_retry = false;
         loop {
             let (waiter, job) = call.join(key, unusable.map(|entry| entry.born))?;
-            if let Some(job) = job {
+            if let Some(mut job) = job {
+                job.follows_overtaken |= is_retry;
                 start(job);
                 // If a flight of its own dies, starting another would fare no better.
                 let answer = call.wait(key, waiter).await;
@@ -158,7 +160,7 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
                 // A call that began before the shutdown is seen through.
                 Err(error) if error.kind() != ErrorKind::ShutDown => return Err(error),
                 _ if Instant::now() >= call.deadline => return call.recover(key, Error::timeout()),
-                _ => {}
+                _ => is_retry = true,
             }
         }
     }

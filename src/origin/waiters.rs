@@ -15,6 +15,7 @@ use tokio::sync::{Notify, Semaphore};
 use super::breaker::Pass;
 use super::permits::Permit;
 use crate::clock::Time;
+use crate::entry::Seq;
 use crate::inputs::{Inputs, Recorder};
 
 /// The callers of one flight.
@@ -30,6 +31,8 @@ pub(crate) struct Waiters {
     depth: AtomicU32,
     strict: AtomicBool,
     alone: AtomicBool,
+    /// The last ticket number that was issued before the latest write to the key.
+    written: AtomicU64,
 }
 
 /// A loader, or a `Singleflight`'s work, that is being polled.
@@ -142,6 +145,15 @@ impl Waiters {
     /// Zero for a background fill that no one has joined.
     pub(crate) fn callers(&self) -> u64 {
         self.callers.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn note_write(&self, last_ticket: Seq) {
+        self.written.fetch_max(last_ticket.0, Ordering::Release);
+    }
+
+    /// Whether the key has been written since this ticket number was issued.
+    pub(crate) fn was_written_since(&self, ticket: Seq) -> bool {
+        self.written.load(Ordering::Acquire) >= ticket.0
     }
 
     /// From now on the flight's loader reads its inputs strictly.

@@ -56,13 +56,14 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
 
     /// Fails if the caller is a loader that the flight is itself waiting for.
     pub(super) fn join(&self, key: &Key<K>, replaces: Option<Seq>) -> Result<Joining<K, V>, Error> {
-        let (Joined { receiver, shared: waiters, leader }, _nested) =
+        let (Joined { receiver, shared: waiters, leader, supersedes }, _nested) =
             origin::join(self.flights, key)?;
         if self.answers.tolerance(self.mode) == Tolerance::FreshOnly {
             waiters.require_fresh_inputs();
         }
         let want = if self.mode == Mode::Reload { Want::Reload } else { Want::Fresh };
-        let job = leader.map(|leader| Job::new(leader, key.clone(), want, replaces));
+        let mut job = leader.map(|leader| Job::new(leader, key.clone(), want, replaces));
+        job.iter_mut().for_each(|job| job.follows_overtaken = supersedes);
         if job.is_none() {
             self.answers.observer.count(Counter::MergedCallers);
         }
@@ -79,7 +80,7 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
         loop {
             let stand_in = match timeout_at(until, waiter.receiver.next()).await {
                 Ok(Update::Completed(Ok(filled))) => {
-                    return self.take(key, filled, waiter.leads);
+                    return self.take(key, filled, &waiter);
                 }
                 Ok(Update::Completed(Err(error))) => return Some(self.recover(key, error)),
                 Ok(Update::Abandoned) => return None,
@@ -114,18 +115,20 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
         &self,
         key: &Key<K>,
         filled: Filled<V>,
-        leads: bool,
+        waiter: &Waiter<V>,
     ) -> Option<Result<Served<V>, Error>> {
         let Filled { record, want, ticket, started, overtaken, .. } = &filled;
+        let leads = waiter.leads;
         let obtained_during_call = leads || *ticket > self.arrived;
         if self.mode == Mode::Reload && !(obtained_during_call && *want == Want::Reload) {
             return None;
         }
-        // A tag's invalidation, a write to an input and a silent link detach no flight, so the
-        // result is judged here. Stale inputs decide only its label.
+        // The call may have joined after a write, or with the link silent, so the result is judged
+        // here. Stale inputs decide only its label.
         let now = self.arrived_at;
         let known = self.answers.l1.evidence(&key.value, record, *ticket, now);
-        let validity = if *overtaken { Validity::Invalidated } else { known.validity };
+        let overtaken = *overtaken || waiter.waiters.was_written_since(*ticket);
+        let validity = if overtaken { Validity::Invalidated } else { known.validity };
         let evidence =
             Evidence { validity, obtained_during_call, built_from_stale: false, ..known };
         // A value that is not cached at all still serves those who came before its load ended.

@@ -103,6 +103,7 @@ impl Committer {
         };
         let commit = || match kind {
             Kind::Reload => begin(&scripts::COMMIT, Topic::Key(suffix)).arg("always"),
+            _ if value.is_none() => begin(&scripts::COMMIT, Topic::Unshared(suffix)).arg("waiters"),
             _ => begin(&scripts::COMMIT, Topic::Wake(suffix)).arg("waiters"),
         };
         match (value, self.namespace.link.offset(&address.0)) {

@@ -5,6 +5,10 @@ use super::keys::Address;
 use super::lease::Lease;
 use super::waiting::Holder;
 
+/// A fill stops waiting, and loads for itself, when this many leases have ended with no value for
+/// it. The key is then written faster than it loads, or its results are not stored.
+const MAX_FRUITLESS_LEASES: u8 = 2;
+
 /// Dropping it releases the lease.
 pub(crate) struct RedisEntry {
     pub(super) address: Address,
@@ -13,12 +17,33 @@ pub(crate) struct RedisEntry {
     pub(super) old_value: Option<Contents>,
     /// The peer's lease that the last claim found.
     pub(super) holder: Option<Holder>,
+    fruitless_leases: u8,
     /// How many claims in a row have found the entry changing.
     pub(super) restarts: u8,
 }
 
 impl RedisEntry {
     pub(super) fn new(address: Address) -> Self {
-        Self { address, lease: None, old_value: None, holder: None, restarts: 0 }
+        Self {
+            address,
+            lease: None,
+            old_value: None,
+            holder: None,
+            fruitless_leases: 0,
+            restarts: 0,
+        }
+    }
+
+    /// There is a sign that a peer's load will not be stored, so the fill waits for only one.
+    pub(crate) fn expect_no_commit(&mut self) {
+        self.fruitless_leases = self.fruitless_leases.max(MAX_FRUITLESS_LEASES - 1);
+    }
+
+    /// Notes a peer's lease, and returns whether it is worth waiting for.
+    pub(super) fn note_holder(&mut self, holder: Holder) -> bool {
+        let changed_hands = self.holder.as_ref().is_some_and(|last| last.token != holder.token);
+        self.fruitless_leases += u8::from(changed_hands);
+        self.holder = Some(holder);
+        self.fruitless_leases < MAX_FRUITLESS_LEASES
     }
 }

@@ -13,7 +13,7 @@ use super::namespace::Namespace;
 use super::notice::{Notice, Topic};
 use super::replay::{ReplayLog, Target};
 use super::status::{Phase, Status};
-use super::waiting::LeaseWaiters;
+use super::waiting::{LeaseEnd, LeaseWaiters};
 use crate::clock::Time;
 use crate::error::{Error, catch_panic};
 use crate::protocol::{InvalidationSink, Liveness, Write};
@@ -97,9 +97,12 @@ impl<K: 'static, V> Subscriber for Listener<K, V> {
         match notice.topic {
             Topic::Key(suffix) if from_peer => {
                 self.key_written(suffix);
-                self.waiters.wake(suffix);
+                self.waiters.wake(suffix, LeaseEnd::Unknown);
             }
-            Topic::Key(suffix) | Topic::Wake(suffix) => self.waiters.wake(suffix),
+            Topic::Key(suffix) | Topic::Wake(suffix) => {
+                self.waiters.wake(suffix, LeaseEnd::Unknown)
+            }
+            Topic::Unshared(suffix) => self.waiters.wake(suffix, LeaseEnd::Unshared),
             Topic::Tag(counter, tag) if from_peer => {
                 self.remember(metadata_key, Target::Tag(tag.to_owned()));
                 self.metadata.raise_counter(counter);

@@ -17,6 +17,9 @@ pub(super) enum Topic<'a> {
     Key(&'a [u8]),
     /// The lease on the key with this suffix has ended.
     Wake(&'a [u8]),
+    /// The same, for a load whose result is not stored. It is a `wake` whose sender ends in `!`, so
+    /// that every release can read it.
+    Unshared(&'a [u8]),
     Tag(TagCounter, &'a str),
     Clear,
 }
@@ -24,9 +27,13 @@ pub(super) enum Topic<'a> {
 impl<'a> Notice<'a> {
     pub(super) fn parse(message: &'a [u8]) -> Option<Self> {
         let mut words = message.splitn(3, |byte| *byte == b' ');
-        let (kind, sender) = (words.next()?, words.next()?);
+        let (kind, mut sender) = (words.next()?, words.next()?);
         let topic = match (kind, words.next()) {
             (b"key", Some(suffix)) => Topic::Key(suffix),
+            (b"wake", Some(suffix)) if sender.ends_with(b"!") => {
+                sender.split_off_last();
+                Topic::Unshared(suffix)
+            }
             (b"wake", Some(suffix)) => Topic::Wake(suffix),
             (b"tag", Some(rest)) => {
                 let (counter, tag) = str::from_utf8(rest).ok()?.split_once(' ')?;
@@ -43,6 +50,7 @@ impl<'a> Notice<'a> {
         match self.topic {
             Topic::Key(suffix) => [b"key ", sender, b" ", suffix].concat(),
             Topic::Wake(suffix) => [b"wake ", sender, b" ", suffix].concat(),
+            Topic::Unshared(suffix) => [b"wake ", sender, b"! ", suffix].concat(),
             Topic::Tag(counter, tag) => {
                 [b"tag ", sender, format!(" {} {tag}", counter.0).as_bytes()].concat()
             }
@@ -63,9 +71,9 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_notice_reads_back(sender in "[^ ]*", suffix: Vec<u8>, counter: u64, tag in "(?s).*") {
+        fn a_notice_reads_back(sender in "[^ !]*", suffix: Vec<u8>, counter: u64, tag in "(?s).*") {
             let tag = Topic::Tag(TagCounter(counter), &tag);
-            for topic in [Topic::Key(&suffix), Topic::Wake(&suffix), tag, Topic::Clear] {
+            for topic in [Topic::Key(&suffix), Topic::Wake(&suffix), Topic::Unshared(&suffix), tag, Topic::Clear] {
                 let notice = Notice { sender: sender.as_bytes(), topic };
                 let message = notice.encode();
                 prop_assert_eq!(Notice::parse(&message), Some(notice));

@@ -28,7 +28,7 @@ use super::status::{Phase, Status};
 use super::store::Store;
 use super::traffic::TrafficEstimate;
 use super::values::{Packed, ValueFormat};
-use super::waiting::LeaseWaiters;
+use super::waiting::{LeaseEnd, LeaseWaiters};
 use super::write::{Outgoing, WriteSender};
 use crate::entry::{Delivery, Key, Record, Want};
 use crate::error::{Error, ErrorKind};
@@ -208,9 +208,13 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
     }
 
     /// Waits until a peer's lease on one of the entries may have ended. False if Redis failed.
-    pub(crate) async fn wait(&self, entries: Vec<&RedisEntry>, until: Instant) -> bool {
+    pub(crate) async fn wait(&self, mut entries: Vec<&mut RedisEntry>, until: Instant) -> bool {
         let holders: Vec<_> = entries.iter().filter_map(|entry| entry.holder.as_ref()).collect();
-        self.waiters.wait(&self.namespace, &holders, until).await.is_ok()
+        let end = self.waiters.wait(&self.namespace, &holders, until).await;
+        if matches!(end, Ok(LeaseEnd::Unshared)) {
+            entries.iter_mut().for_each(|entry| entry.expect_no_commit());
+        }
+        end.is_ok()
     }
 
     /// One outcome for each load, in order. One without a lease never commits: nothing fences it.

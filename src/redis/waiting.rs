@@ -1,11 +1,9 @@
-//! Waiting for another instance's lease: woken by its notice, or by a timer if it has died.
-
-use std::sync::Arc;
+//! Waiting for a peer's lease: woken by its notice, or by a timer if the peer has died.
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
 
 use super::envelope::Token;
 use super::keys::Address;
@@ -21,15 +19,17 @@ pub(super) struct Holder {
     pub(super) lapses_at: Time,
 }
 
+/// How a lease ended, as far as its waiters have been told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LeaseEnd {
+    Unknown,
+    /// The load ended, and its result is not stored.
+    Unshared,
+}
+
 /// The fills that are waiting, by the suffix of each key that they wait for.
 #[derive(Default)]
-pub(super) struct LeaseWaiters(Mutex<HashMap<Vec<u8>, Vec<Arc<Notify>>>>);
-
-struct Registration<'a> {
-    waiters: &'a LeaseWaiters,
-    suffixes: Vec<&'a [u8]>,
-    notify: Arc<Notify>,
-}
+pub(super) struct LeaseWaiters(Mutex<HashMap<Vec<u8>, Vec<mpsc::UnboundedSender<LeaseEnd>>>>);
 
 impl LeaseWaiters {
     /// Returns when one of the leases may have ended, or at `until`.
@@ -38,62 +38,44 @@ impl LeaseWaiters {
         namespace: &Namespace,
         holders: &[&Holder],
         until: Instant,
-    ) -> Result<(), Fault> {
+    ) -> Result<LeaseEnd, Fault> {
+        let suffixes = || holders.iter().map(|holder| namespace.names.suffix(&holder.address));
+        let (sender, mut ended) = mpsc::unbounded_channel();
         // Registered before the holder is asked to publish, so that its notice cannot slip past.
-        let registration = self.register(
-            holders.iter().map(|holder| namespace.names.suffix(&holder.address)).collect(),
-        );
-        let ask = |holder: &&Holder| {
-            Command::script(&scripts::WAIT, &holder.address.0).arg(holder.token.bytes())
-        };
+        suffixes()
+            .for_each(|it| self.0.lock().entry(it.to_vec()).or_default().push(sender.clone()));
+        scopeguard::defer!(suffixes().for_each(|suffix| self.unregister(suffix, &sender)));
+        let ask =
+            |it: &&Holder| Command::script(&scripts::WAIT, &it.address.0).arg(it.token.bytes());
         for reply in namespace.run(&holders.iter().map(ask).collect::<Vec<_>>()).await {
-            match reply {
-                Ok(reply) if !reply.is_yes() => return Ok(()),
-                Ok(_) => {}
-                // A Redis that refuses this write will refuse the holder's commit too.
-                Err(fault) => return Err(fault),
+            // A Redis that refuses this write will refuse the holder's commit too.
+            if !reply?.is_yes() {
+                return Ok(LeaseEnd::Unknown);
             }
         }
-        let first_lapse =
+        let lapses =
             holders.iter().map(|holder| deadline_after(holder.lapses_at.since(Time::now())));
-        let _ = tokio::time::timeout_at(
-            first_lapse.fold(until, Instant::min),
-            registration.notify.notified(),
-        )
-        .await;
-        Ok(())
+        let end = timeout_at(lapses.fold(until, Instant::min), ended.recv()).await;
+        Ok(end.ok().flatten().unwrap_or(LeaseEnd::Unknown))
     }
 
-    pub(super) fn wake(&self, suffix: &[u8]) {
-        let notifies = self.0.lock().remove(suffix);
-        notifies.iter().flatten().for_each(|notify| notify.notify_one());
+    fn unregister(&self, suffix: &[u8], sender: &mpsc::UnboundedSender<LeaseEnd>) {
+        let mut waiting = self.0.lock();
+        if let Some(senders) = waiting.get_mut(suffix) {
+            senders.retain(|other| !other.same_channel(sender));
+            if senders.is_empty() {
+                waiting.remove(suffix);
+            }
+        }
+    }
+
+    pub(super) fn wake(&self, suffix: &[u8], end: LeaseEnd) {
+        let senders = self.0.lock().remove(suffix);
+        senders.iter().flatten().for_each(|sender| _ = sender.send(end));
     }
 
     pub(super) fn wake_all(&self) {
-        let notifies = std::mem::take(&mut *self.0.lock());
-        notifies.values().flatten().for_each(|notify| notify.notify_one());
-    }
-
-    fn register<'a>(&'a self, suffixes: Vec<&'a [u8]>) -> Registration<'a> {
-        let notify = Arc::new(Notify::new());
-        let mut waiting = self.0.lock();
-        for suffix in &suffixes {
-            waiting.entry(suffix.to_vec()).or_default().push(notify.clone());
-        }
-        Registration { waiters: self, suffixes, notify }
-    }
-}
-
-impl Drop for Registration<'_> {
-    fn drop(&mut self) {
-        let mut waiting = self.waiters.0.lock();
-        for suffix in &self.suffixes {
-            if let Some(notifies) = waiting.get_mut(*suffix) {
-                notifies.retain(|notify| !Arc::ptr_eq(notify, &self.notify));
-                if notifies.is_empty() {
-                    waiting.remove(*suffix);
-                }
-            }
-        }
+        let senders = std::mem::take(&mut *self.0.lock());
+        senders.values().flatten().for_each(|sender| _ = sender.send(LeaseEnd::Unknown));
     }
 }

@@ -37,6 +37,10 @@ impl<K, V> RedisOptions<K, V> {
     }
 }
 
+impl RedisEntry {
+    pub(crate) fn expect_no_commit(&mut self) {}
+}
+
 macro_rules! never_called {
     ($([$($signature:tt)*] ($($parameters:tt)*) $(-> $output:ty)?;)*) => {$(
         pub(crate) $($signature)*(&self, $($parameters)*) $(-> $output)? {
@@ -61,7 +65,7 @@ impl<K, V> Remote<K, V> {
         [fn batch_for](entry: &RedisEntry) -> (ShardId, usize);
         [async fn prepare]() -> Readiness;
         [async fn claim](entries: Vec<(&mut RedisEntry, Query)>, intent: Intent) -> Vec<Lookup<V>>;
-        [async fn wait](entries: Vec<&RedisEntry>, until: Instant) -> bool;
+        [async fn wait](entries: Vec<&mut RedisEntry>, until: Instant) -> bool;
         [async fn commit](loads: Vec<(&mut RedisEntry, &mut Record<V>, Want)>) -> Vec<Committed>;
         [fn list_input](key: &K, fill: NonZeroU64, tags: &[String]) -> Option<Arc<ListedInput>>;
         [fn outgoing]() -> Outgoing;

@@ -35,7 +35,7 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
     }
 
     /// A `set` is stored only if `ticket`, where it has one, still holds. L1 is fenced before
-    /// flights are detached, so no new flight can find what is being removed. Dependants come last,
+    /// flights are superseded, so no new flight can find what is being removed. Dependants come last,
     /// so no loader whose watch is too late for the write can read what it removed.
     pub(super) fn apply_under(&self, write: &Write<K, V>, ticket: Option<&Ticket>) {
         match write {
@@ -45,7 +45,7 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
                     Write::Set(_, value) => self.l1.overwrite(key, ticket, value),
                     _ => self.l1.invalidate(key),
                 }
-                self.flights.detach(key);
+                self.flights.supersede(key, |waiters| waiters.note_write(self.l1.sequence()));
                 self.watches.fire(Subject::Key(key.hash.0));
                 self.warm.review(key);
             }
@@ -58,7 +58,7 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
                 // Rows may have been added unannounced: a replay queue that overflows is a `clear`.
                 self.bloom.iter().for_each(|bloom| bloom.doubt());
                 self.l1.clear();
-                self.flights.detach_all();
+                self.flights.supersede_all();
                 self.watches.fire(Subject::Clear);
                 self.warm.review_all();
             }

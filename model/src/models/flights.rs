@@ -82,7 +82,7 @@ fn the_slot_is_free_before_a_waiter_wakes() {
 fn a_detached_flight_leaves_its_successor_alone() {
     exhaust(|| {
         let flights = Arc::new(Map::new());
-        let Joined { receiver, shared, leader } = flights.join(KEY);
+        let Joined { receiver, shared, leader, .. } = flights.join(KEY);
         let old = flights.clone();
         let old = spawn(move || {
             old.detach_this(&KEY, &shared);
@@ -146,5 +146,6 @@ fn no_one_joins_a_load_from_before_a_detach() {
         assert_eq!(shared.0.len(), 0);
     }
     sample(|| model(|flights| flights.detach(&KEY)));
-    sample(|| model(Map::detach_all));
+    sample(|| model(Map::supersede_all));
+    sample(|| model(|flights| flights.supersede(&KEY, |()| {})));
 }

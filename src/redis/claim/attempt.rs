@@ -105,8 +105,8 @@ impl<V> Attempt<'_, V> {
             _ if !self.may_lease => Step::Done(Claim::Bypass),
             Some((token, lapses_at)) => {
                 let address = self.entry.address.clone();
-                self.entry.holder = Some(Holder { address, token, lapses_at });
-                Step::Done(Claim::Held)
+                let waits = self.entry.note_holder(Holder { address, token, lapses_at });
+                Step::Done(if waits { Claim::Held } else { Claim::Bypass })
             }
             None => {
                 Step::Take { seen: Bytes::copy_from_slice(envelope::identity(bytes)), old_value }

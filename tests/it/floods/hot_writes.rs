@@ -1,0 +1,136 @@
+//! Keys that are written faster than they load, and results that are not stored.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use herdless::{Builder, Delivery};
+use testbed::{Server, eventually};
+
+use crate::one_load::rig::promptly;
+use crate::support::{Instance, Origin, assert_idle, local, ms, shared, spawn_get, value};
+
+#[tokio::test]
+async fn one_key_has_two_loads_at_once_however_often_it_is_written() {
+    let server = Server::start().await;
+    for (builder, clears) in [(local(), false), (local(), true), (shared(&server.url()), false)] {
+        let origin = Origin::default();
+        let cache = origin.serve(builder.max_concurrent_loads(3)).await;
+        origin.hold_next(2);
+        let mut reads = Vec::new();
+        for version in 2..100 {
+            origin.write(7, version);
+            let written = if clears { cache.clear().await } else { cache.invalidate(&7).await };
+            assert_eq!(written.unwrap(), Delivery::Confirmed);
+            reads.push((version, spawn_get(&cache, 7)));
+            eventually("the read waits", || async { cache.stats().l1_misses == version - 1 }).await;
+            origin.until_loads(reads.len().min(2)).await;
+        }
+        assert_eq!(origin.loads(), 2);
+        assert_eq!(value(promptly(cache.get(&8)).await), Some(1), "a permit is left for others");
+
+        origin.release();
+        for (version, read) in reads {
+            assert!(value(promptly(read).await.unwrap()) >= Some(version));
+        }
+        assert_eq!(origin.loads(), 4, "one more load serves all who came after the second");
+        assert_idle([&*cache]).await;
+    }
+}
+
+async fn fleet(origin: &Origin, size: usize, builder: impl Fn() -> Builder<u64, u64>) -> Vec<Instance> {
+    join_all((0..size).map(|_| origin.serve(builder().lease(ms(60_000))))).await
+}
+
+/// Every instance reads key 7. Returns once one of them loads and all the others wait for it.
+async fn herd(origin: &Origin, fleet: &[Instance]) -> Vec<tokio::task::JoinHandle<crate::support::Answer>> {
+    origin.hold_next(1);
+    let reads = fleet.iter().map(|cache| spawn_get(cache, 7)).collect();
+    let waiting = || fleet.iter().map(|cache| cache.stats().lease_waits).sum::<u64>();
+    eventually("the peers wait", || async { waiting() == fleet.len() as u64 - 1 }).await;
+    reads
+}
+
+#[tokio::test]
+async fn when_a_result_is_not_stored_the_peers_load_together_and_not_in_turn() {
+    let builders: [fn(Builder<u64, u64>) -> _; 2] = [
+        |builder| builder.ttl_with(|_, _| Duration::ZERO),
+        |builder| builder.negative_ttl(Duration::ZERO),
+    ];
+    for (builder, row) in builders.into_iter().zip([Some(1), None]) {
+        let (server, origin) = (Server::start().await, Origin::default());
+        origin.write(7, row);
+        let fleet = fleet(&origin, 12, || builder(shared(&server.url()))).await;
+        let reads = herd(&origin, &fleet).await;
+        // Each has asked to be told of the lease's end. A first wait takes one `SETRANGE` in all.
+        eventually("the peers are registered", || async {
+            let commands = server.commands().await;
+            commands.of("setrange") > 0 && commands.of("getrange") >= 22
+        })
+        .await;
+
+        // This releases the first load, and holds the next eleven.
+        origin.hold_next(11);
+        origin.until_loads(12).await;
+        origin.release();
+        for read in reads {
+            assert_eq!(value(promptly(read).await.unwrap()), row);
+        }
+        assert_idle(fleet.iter().map(|cache| &**cache)).await;
+    }
+}
+
+#[tokio::test]
+async fn one_write_during_a_load_costs_one_more_load_and_a_second_ends_the_waiting() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let fleet = fleet(&origin, 6, || shared(&server.url())).await;
+    let reads = herd(&origin, &fleet).await;
+    origin.hold_next(usize::MAX);
+    fleet[0].invalidate(&7).await.unwrap();
+    origin.until_loads(2).await;
+    let polls = server.commands().await.of("getrange");
+    let polled = || async { server.commands().await.of("getrange") >= polls + 12 };
+    eventually("the others wait for the new lease", polled).await;
+    assert_eq!(origin.loads(), 2);
+
+    fleet[0].invalidate(&7).await.unwrap();
+    origin.until_loads(6).await;
+    origin.release();
+    for read in reads {
+        assert_eq!(value(promptly(read).await.unwrap()), Some(1));
+    }
+    assert_idle(fleet.iter().map(|cache| &**cache)).await;
+}
+
+/// No commit can succeed, so no read may depend on one.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn in_a_flash_sale_every_read_is_answered_with_nothing_older_than_its_instances_write() {
+    let (server, stock) = (Server::start().await, Arc::new(AtomicU64::new(0)));
+    let instance = |_| {
+        let stock = stock.clone();
+        let count = move |_| {
+            let count = stock.load(SeqCst);
+            async move {
+                tokio::time::sleep(ms(150)).await;
+                std::io::Result::Ok(Some(count))
+            }
+        };
+        shared(&server.url()).load_timeout(ms(3_000)).build_with_loader(count).unwrap()
+    };
+    let fleet: Vec<Instance> = (0..4).map(instance).collect();
+    let mut reads = Vec::new();
+    for writer in fleet.iter().cycle().take(80) {
+        let count = stock.fetch_add(1, SeqCst) + 1;
+        writer.invalidate(&7).await.unwrap();
+        let least = |cache| if std::ptr::eq(cache, writer) { count } else { 0 };
+        reads.extend(fleet.iter().map(|cache| (least(cache), spawn_get(cache, 7))));
+        tokio::time::sleep(ms(50)).await;
+    }
+    for (least, read) in reads {
+        assert!(value(read.await.unwrap()) >= Some(least));
+    }
+    let commands = server.commands().await.total();
+    assert!(commands < 80 * 150, "{commands} commands for 80 writes");
+    assert_idle(fleet.iter().map(|cache| &**cache)).await;
+}
