@@ -6,6 +6,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use tokio::io::{AsyncWriteExt, BufWriter};
 use tokio::net::TcpStream;
@@ -15,6 +16,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::frames::{self, Frames};
 use super::state::{Direction, Drops, Hold, Kind, State};
+
+/// With limited bandwidth, a connection has the wire for at most a millisecond at a time.
+const TURNS_PER_SECOND: usize = 1_000;
 
 struct Parcel {
     number: u64,
@@ -153,12 +157,37 @@ impl Connection {
                 sink.flush().await?;
                 let _ = changes.wait_for(passes).await;
             }
-            sink.write_all(&bytes).await?;
+            self.transmit(direction, &bytes, &mut sink).await?;
             if queue.is_empty() {
                 sink.flush().await?;
             }
         }
         sink.shutdown().await
+    }
+
+    async fn transmit(
+        &self,
+        direction: Direction,
+        mut bytes: &[u8],
+        sink: &mut BufWriter<OwnedWriteHalf>,
+    ) -> io::Result<()> {
+        let bandwidth = || self.state.borrow().lane(self.kind, direction).faults.bandwidth;
+        while let Some(rate) = bandwidth().filter(|_| !bytes.is_empty()) {
+            let (slice, rest) = bytes.split_at(rate.div_ceil(TURNS_PER_SECOND).min(bytes.len()));
+            let length = Duration::from_secs_f64(slice.len() as f64 / rate as f64);
+            let mut carried = Instant::now();
+            self.state.send_if_modified(|state| {
+                carried = state.reserve_wire(direction, length);
+                false
+            });
+            if carried > Instant::now() {
+                sink.flush().await?;
+                sleep_until(carried).await;
+            }
+            sink.write_all(slice).await?;
+            bytes = rest;
+        }
+        sink.write_all(bytes).await
     }
 }
 

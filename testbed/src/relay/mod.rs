@@ -148,6 +148,13 @@ impl Traffic<'_> {
         self.set(|faults, _| faults.delay = delay);
     }
 
+    /// Delivers at most this many bytes a second in each selected direction, after any
+    /// [`delay`](Self::delay). Connections take turns, as on one wire, and a large frame trickles.
+    pub fn bandwidth(self, bytes_per_second: usize) {
+        assert!(bytes_per_second > 0, "use `hold` to deliver nothing");
+        self.set(|faults, _| faults.bandwidth = Some(bytes_per_second));
+    }
+
     /// Keeps frames back until [`release`](Self::release), even if their sender closes meanwhile.
     pub fn hold(self) {
         self.set(|faults, next_frame| {

@@ -2,6 +2,11 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
+/// A wire that was idle may make up this much time, or every late timer would slow it down.
+const CATCH_UP: Duration = Duration::from_millis(4);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Commands,
@@ -36,6 +41,8 @@ pub(super) struct State {
     pub(super) next_frame: u64,
     pub(super) drops: Drops,
     pub(super) dropped_messages: u64,
+    /// For each direction, when its wire will have carried all that it was given.
+    wire_free: [Option<Instant>; 2],
 }
 
 /// All connections of one kind.
@@ -61,6 +68,8 @@ pub(super) struct Lane {
 #[derive(Debug, Default)]
 pub(super) struct Faults {
     pub(super) delay: Duration,
+    /// Bytes a second.
+    pub(super) bandwidth: Option<usize>,
     pub(super) discards: bool,
     pub(super) hold: Hold,
 }
@@ -90,6 +99,12 @@ impl State {
 
     pub(super) fn lane_mut(&mut self, kind: Kind, direction: Direction) -> &mut Lane {
         &mut self.route_mut(kind).lanes[direction as usize]
+    }
+
+    /// Takes the wire's next turn of this length, and returns its end.
+    pub(super) fn reserve_wire(&mut self, direction: Direction, length: Duration) -> Instant {
+        let (free, earliest) = (&mut self.wire_free[direction as usize], Instant::now() - CATCH_UP);
+        *free.insert(free.map_or(earliest, |free| free.max(earliest)) + length)
     }
 
     /// Starts the holds that were waiting for this request.

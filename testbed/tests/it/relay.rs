@@ -2,6 +2,8 @@ use std::time::{Duration, Instant};
 
 use redis::{AsyncConnectionConfig, AsyncTypedCommands, Client, PushKind, Value};
 use testbed::{Relay, Server, eventually};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::connect;
@@ -33,6 +35,27 @@ async fn delays_and_counts() {
     assert_eq!(after.round_trips, before.round_trips + 1);
     assert_eq!(after.frames, before.frames + 1);
     assert_eq!((after.connections, after.open), (1, 1));
+}
+
+#[tokio::test]
+async fn connections_share_the_bandwidth_and_a_large_frame_trickles() {
+    let (server, relay) = rig().await;
+    server.run::<()>(&["SET", "big", &"x".repeat(300_000)]).await;
+    relay.all().bandwidth(1_000_000);
+    relay.all().delay(MOMENT);
+    let start = Instant::now();
+    let read = || async {
+        let mut stream = TcpStream::connect(relay.addr()).await.unwrap();
+        stream.write_all(b"*2\r\n$3\r\nGET\r\n$3\r\nbig\r\n").await.unwrap();
+        stream.read_u8().await.unwrap();
+        let first = start.elapsed();
+        stream.read_exact(&mut vec![0; 300_000]).await.unwrap();
+        (first, start.elapsed())
+    };
+    for (first, last) in <[_; 2]>::from(tokio::join!(read(), read())) {
+        assert!((2 * MOMENT..6 * MOMENT).contains(&first), "{first:?}");
+        assert!((12 * MOMENT..24 * MOMENT).contains(&last), "{last:?}");
+    }
 }
 
 #[tokio::test]
