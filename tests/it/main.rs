@@ -4,6 +4,7 @@ mod support;
 
 // The six promises.
 mod bounded_waits;
+mod floods;
 mod invalidation;
 mod nothing_left;
 mod one_load;

@@ -58,7 +58,7 @@ async fn ask_primaries(router: &Router) -> Option<Report> {
         layout.primaries().iter().filter_map(|node| Some((node.session().ok()?, node))).collect();
     fastrand::shuffle(&mut connected);
     let asks = connected.iter().take(PRIMARIES_ASKED).map(|(session, node)| {
-        within(router.settings().command_timeout, ask(session.connection(), node.endpoint()))
+        within(session.patience(), ask(session.connection(), node.endpoint()))
     });
     let mut reports: Vec<_> = join_all(asks).await.into_iter().flatten().collect();
     let votes = |index: &usize| {
@@ -74,14 +74,18 @@ async fn ask_anyone(
     endpoints: impl Iterator<Item = &Endpoint>,
 ) -> Result<Report, Fault> {
     let asks: Vec<_> = endpoints.map(|endpoint| dial_and_ask(router, endpoint).boxed()).collect();
-    within(router.settings().connect_timeout(), async { Ok(select_ok(asks).await?.0) }).await
+    Ok(select_ok(asks).await?.0)
 }
 
 async fn dial_and_ask(router: &Router, endpoint: &Endpoint) -> Result<Report, Fault> {
-    let connection = router.settings().dialer.dial(endpoint, None).await?;
-    let (hello, report) =
-        tokio::join!(check_mode(&connection, Mode::Cluster), ask(&connection, endpoint));
-    hello.and(report)
+    let settings = router.settings();
+    let connection = settings.dialer.dial(endpoint, None, settings).await?;
+    let both = async {
+        let (hello, report) =
+            tokio::join!(check_mode(&connection, Mode::Cluster), ask(&connection, endpoint));
+        hello.and(report)
+    };
+    settings.step(both).await
 }
 
 async fn ask(connection: &Connection, asked: &Endpoint) -> Result<Report, Fault> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::{Cmd, FromRedisValue, Pipeline, RedisWrite, ToRedisArgs, Value};
 
+use super::activity::MAX_TRANSFER;
 use super::fault::Fault;
 use super::server::ReplicationId;
 
@@ -13,6 +14,8 @@ use super::server::ReplicationId;
 const STAGE_FROM: usize = 8 << 10;
 /// The script follows at once. The expiry is for one that never runs.
 const STAGED_FOR: Duration = Duration::from_secs(1);
+/// The script waits for the reply to an upload, which may be behind other transfers.
+const UPLOADED_FOR: Duration = MAX_TRANSFER;
 
 pub(in crate::redis) struct Script {
     /// This script's bit in a connection's record of those that it has sent.
@@ -34,6 +37,9 @@ pub(in crate::redis) struct Command {
     /// The key under which the last argument can be staged, if it is large.
     stage: Option<Vec<u8>>,
     checks_history: bool,
+    /// Where among the arguments its deadline goes.
+    deadline_at: Option<usize>,
+    expected_bytes: Option<usize>,
 }
 
 /// The command that goes just before, whose reply does not matter.
@@ -43,6 +49,14 @@ pub(super) enum Setup {
     Asking,
     /// Puts a script's last argument under a key of its own: see `lua/store.lua`.
     Staging,
+    /// The same, but sent beforehand on a side connection.
+    Uploaded,
+}
+
+impl Setup {
+    pub(super) fn stages(self) -> bool {
+        self != Self::Asking
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +87,15 @@ impl Command {
     }
 
     fn new(verb: Verb, key: &Bytes, args: Vec<Arg>) -> Self {
-        Self { verb, key: key.clone(), args, stage: None, checks_history: false }
+        Self {
+            verb,
+            key: key.clone(),
+            args,
+            stage: None,
+            checks_history: false,
+            deadline_at: None,
+            expected_bytes: None,
+        }
     }
 
     pub(in crate::redis) fn arg(mut self, arg: impl Into<Arg>) -> Self {
@@ -84,6 +106,18 @@ impl Command {
     /// Its reply counts only if the server still has the connection's replication id.
     pub(in crate::redis) fn checking_history(self) -> Self {
         Self { checks_history: true, ..self }
+    }
+
+    /// For a read whose reply may be about this large, or zero if that is not known. It may then
+    /// overtake other commands, or be overtaken.
+    pub(in crate::redis) fn expecting(self, bytes: usize) -> Self {
+        Self { expected_bytes: Some(bytes), ..self }
+    }
+
+    /// An argument that is filled in as the command is sent: a time in milliseconds, by Redis's
+    /// clock. If the command goes unanswered, the link reports that only after this time.
+    pub(in crate::redis) fn deadline_arg(self) -> Self {
+        Self { deadline_at: Some(self.args.len()), ..self }
     }
 
     /// A script's last argument, which is staged if it is large. No other command, from any
@@ -111,25 +145,44 @@ impl Command {
         self.stage.is_some()
     }
 
+    pub(super) fn has_deadline(&self) -> bool {
+        self.deadline_at.is_some()
+    }
+
+    /// `None` unless it is a read that needs no order.
+    pub(super) fn expected_bytes(&self) -> Option<usize> {
+        self.expected_bytes
+    }
+
+    /// About how many bytes it sends with this setup.
+    pub(super) fn bytes(&self, setup: Option<Setup>) -> usize {
+        let sent = self.args.len() - usize::from(setup == Some(Setup::Uploaded));
+        48 + self.key.len() + self.args[..sent].iter().map(Arg::most_bytes).sum::<usize>()
+    }
+
+    pub(super) fn add_upload_to(&self, pipeline: &mut Pipeline) {
+        self.add_staging_to(pipeline, UPLOADED_FOR);
+    }
+
+    fn add_staging_to(&self, pipeline: &mut Pipeline, expiry: Duration) {
+        pipeline.cmd("SET").arg(&self.stage).arg(self.args.last()).arg("PX").arg(Arg::from(expiry));
+    }
+
     pub(super) fn add_to(
         &self,
         pipeline: &mut Pipeline,
         script_by: ScriptBy,
         setup: Option<Setup>,
+        deadline: u64,
     ) {
-        let (mut args, mut stage) = (&self.args[..], None);
-        match (setup, &self.stage, args) {
-            (Some(Setup::Staging), Some(key), [rest @ .., value]) => {
-                let expiry = Arg::from(STAGED_FOR);
-                pipeline.cmd("SET").arg(key).arg(value).arg("PX").arg(expiry);
-                (args, stage) = (rest, Some(key));
-            }
-            (Some(Setup::Asking), ..) => {
-                pipeline.cmd("ASKING");
-            }
-            _ => {}
+        match setup {
+            Some(Setup::Staging) => self.add_staging_to(pipeline, STAGED_FOR),
+            Some(Setup::Asking) => _ = pipeline.cmd("ASKING"),
+            Some(Setup::Uploaded) | None => {}
         }
-        let size = 48 + self.key.len() + args.iter().map(Arg::most_bytes).sum::<usize>();
+        let stage = self.stage.as_ref().filter(|_| setup.is_some_and(Setup::stages));
+        let args = &self.args[..self.args.len() - stage.iter().len()];
+        let size = self.bytes(stage.map(|_| Setup::Uploaded));
         let mut cmd = Cmd::with_capacity(args.len() + 4, size);
         let keys = 1 + stage.iter().len();
         match (self.verb, script_by) {
@@ -139,7 +192,9 @@ impl Command {
                 cmd.arg("EVAL").arg(script.source).arg(keys)
             }
         };
-        cmd.arg(&self.key[..]).arg(stage).arg(args).arg(stage.map(|_| ""));
+        let (before, after) = args.split_at(self.deadline_at.unwrap_or(0));
+        cmd.arg(&self.key[..]).arg(stage).arg(before).arg(self.deadline_at.map(|_| deadline));
+        cmd.arg(after).arg(stage.map(|_| ""));
         pipeline.add_command(cmd);
     }
 }

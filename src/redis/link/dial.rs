@@ -2,7 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use redis::aio::MultiplexedConnection;
 use redis::{
     AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, ProtocolVersion, PushInfo,
@@ -10,13 +13,15 @@ use redis::{
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::time::Instant;
+use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::activity::Activity;
 use super::credentials::{CredentialSource, Credentials};
 use super::fault::{Fault, unavailable};
-use super::lag::Lag;
+use super::settings::Settings;
+use super::side::LARGE;
 use crate::error::{Error, ErrorKind, catch_panic_async};
 
 /// Exchanges that may wait to be written. The client's own default of 50 is soon reached.
@@ -64,36 +69,42 @@ pub(super) struct Connection {
     client: MultiplexedConnection,
     driver: AbortOnDropHandle<()>,
     closed: CancellationToken,
-    lag: Arc<Lag>,
+    activity: Arc<Activity>,
+    /// The bytes of the large requests that have yet to be answered.
+    uploading: AtomicUsize,
 }
 
 impl Dialer {
-    /// It has no deadline of its own.
     pub(super) async fn dial(
         &self,
         endpoint: &Endpoint,
         pushes: Option<PushHandler>,
+        settings: &Settings,
     ) -> Result<Connection, Fault> {
-        let login = self.login().await.map_err(Fault::not_sent)?;
+        let login =
+            within(settings.connect_timeout(), self.login().map_err(Fault::not_sent)).await?;
         let unreachable = |cause: std::io::Error| {
             Fault::not_sent(unavailable(format_args!("at {endpoint:?} cannot be reached: {cause}")))
         };
         match endpoint {
             Endpoint::Tcp(host, port) => {
-                let stream =
-                    TcpStream::connect((host.as_str(), *port)).await.map_err(unreachable)?;
+                let connect = TcpStream::connect((host.as_str(), *port));
+                let stream = settings.step(connect.map_err(unreachable)).await?;
                 stream.set_nodelay(true).map_err(unreachable)?;
                 #[cfg(feature = "tls")]
                 if let Some(tls) = &self.tls {
-                    let stream = tls.secure(host, stream).await.map_err(unreachable)?;
-                    return Connection::over(stream, login, pushes).await;
+                    let stream =
+                        settings.step(tls.secure(host, stream).map_err(unreachable)).await?;
+                    return settings.step(Connection::over(stream, login, pushes)).await;
                 }
-                Connection::over(stream, login, pushes).await
+                settings.step(Connection::over(stream, login, pushes)).await
             }
             #[cfg(unix)]
             Endpoint::Unix(path) => {
-                let stream = tokio::net::UnixStream::connect(path).await.map_err(unreachable)?;
-                Connection::over(stream, login, pushes).await
+                let stream = settings
+                    .step(tokio::net::UnixStream::connect(path).map_err(unreachable))
+                    .await?;
+                settings.step(Connection::over(stream, login, pushes)).await
             }
         }
     }
@@ -129,16 +140,18 @@ impl Connection {
                 Ok::<_, ()>(())
             });
         }
+        let activity = Arc::<Activity>::default();
+        let receiver = activity.clone();
+        let stream = InspectReader::new(stream, move |bytes| receiver.note_received(bytes.len()));
         let (client, driver) =
             MultiplexedConnection::new_with_config(&login, stream, config).await?;
         let closed = CancellationToken::new();
         let on_exit = closed.clone().drop_guard();
-        let lag = Arc::<Lag>::default();
-        let driver = AbortOnDropHandle::new(tokio::spawn(lag.clone().measure(async move {
+        let driver = AbortOnDropHandle::new(tokio::spawn(activity.clone().measure(async move {
             let _on_exit = on_exit;
             driver.await;
         })));
-        Ok(Self { client, driver, closed, lag })
+        Ok(Self { client, driver, closed, activity, uploading: AtomicUsize::new(0) })
     }
 
     pub(super) async fn ask<T: FromRedisValue>(&self, cmd: &Cmd) -> Result<T, Fault> {
@@ -147,22 +160,37 @@ impl Connection {
 
     /// One value for each command, which may be the server's error.
     pub(super) async fn send(&self, pipeline: &Pipeline) -> Result<Vec<Value>, Fault> {
-        Ok(self.client.clone().send_packed_commands(pipeline, 0, pipeline.len()).await?)
+        let values = self.client.clone().send_packed_commands(pipeline, 0, pipeline.len()).await;
+        self.activity.note_exchange_ended();
+        Ok(values?)
     }
 
-    /// Waits for `reply` until the deadline, not counting time in which this connection's task
-    /// was kept from running.
-    pub(super) fn allow<F: Future>(
-        &self,
-        deadline: Instant,
-        reply: F,
-    ) -> impl Future<Output = Option<F::Output>> {
-        self.lag.allow(deadline, reply)
+    /// Counts a request of this size, if it is large, until the guard is dropped.
+    pub(super) fn count_upload(&self, bytes: usize) -> Option<impl Sized> {
+        (bytes >= LARGE).then(|| {
+            self.uploading.fetch_add(bytes, Ordering::Relaxed);
+            scopeguard::guard((), move |()| _ = self.uploading.fetch_sub(bytes, Ordering::Relaxed))
+        })
+    }
+
+    /// How long the large requests under way would take at this many bytes a second. Buffers on the
+    /// way hide their progress, and the server is silent until it has the whole of a command.
+    pub(super) fn upload_time(&self, rate: u32) -> Duration {
+        Duration::from_secs(self.uploading.load(Ordering::Relaxed) as u64) / rate
+    }
+
+    pub(super) fn activity(&self) -> &Activity {
+        &self.activity
     }
 
     /// Fails every command that is still waiting on it.
     pub(super) fn close(&self) {
         self.driver.abort();
+        self.closed.cancel();
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.is_cancelled()
     }
 
     pub(super) async fn closed(&self) -> Fault {
@@ -173,7 +201,7 @@ impl Connection {
 
 /// Gives `step` this long.
 pub(super) async fn within<T>(
-    limit: std::time::Duration,
+    limit: Duration,
     step: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
     tokio::time::timeout(limit, step).await.unwrap_or_else(|_| Err(Fault::timeout()))

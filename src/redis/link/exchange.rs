@@ -1,4 +1,4 @@
-//! Sending commands: one pipeline for each primary, all under one deadline.
+//! Sending commands: one pipeline for each primary, and a cap on the bytes of each exchange.
 //!
 //! A command is sent again only when the server says that it did not run it: for an unknown
 //! script, or for a slot that has moved. A script with a staged value is sent again, unstaged,
@@ -7,18 +7,25 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use redis::{Pipeline, ServerError, Value};
-use tokio::time::{Instant, timeout_at};
+use futures_util::{StreamExt, stream};
+use redis::{ServerError, Value};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::command::{Command, Reply, ScriptBy, Setup};
 use super::fault::Fault;
 use super::node::Node;
 use super::router::Router;
 use super::server::Mode;
-use super::session::Session;
+use super::session::{Request, Session};
+use super::side::{LARGE, Side};
+use crate::clock::Time;
 
 /// Enough for MOVED, ASK and NOSCRIPT in turn, with a slot that moves on meanwhile.
 const MAX_ROUNDS: usize = 6;
+/// What one exchange sends and expects back, unless a single command is larger.
+pub(in crate::redis) const MAX_BYTES_PER_EXCHANGE: usize = 2 << 20;
+/// How many exchanges of one call's reads may overlap. Others go one by one, to keep their order.
+const READS_AT_ONCE: usize = 8;
 
 /// One sending of the command at `index`.
 #[derive(Clone, Copy)]
@@ -39,11 +46,35 @@ fn add(batches: &mut Batches, node: Arc<Node>, attempt: Attempt) {
 }
 
 /// One reply for each command, in order.
-pub(super) async fn run(
-    router: &Router,
-    commands: &[Command],
-    deadline: Instant,
-) -> Vec<Result<Reply, Fault>> {
+pub(super) async fn run(router: &Router, commands: &[Command]) -> Vec<Result<Reply, Fault>> {
+    let weight = |it: &Command| it.bytes(None) + it.expected_bytes().unwrap_or(0);
+    if commands.iter().map(weight).sum::<usize>() <= MAX_BYTES_PER_EXCHANGE {
+        return exchange(router, commands).await;
+    }
+    let mut bytes = commands.first().map_or(0, weight);
+    let parts = commands.chunk_by(|_, next| {
+        let fits = bytes + weight(next) <= MAX_BYTES_PER_EXCHANGE;
+        bytes = weight(next) + if fits { bytes } else { 0 };
+        fits
+    });
+    let parts: Vec<_> = parts.map(|part| exchange(router, part)).collect();
+    let only_reads = commands.iter().all(|it| it.expected_bytes().is_some());
+    let mut parts = stream::iter(parts).buffered(if only_reads { READS_AT_ONCE } else { 1 });
+    let mut replies = Vec::with_capacity(commands.len());
+    while let Some(part) = parts.next().await {
+        let silence = part.iter().find_map(|it| it.as_ref().err().filter(|it| it.is_unanswered()));
+        let silence = silence.cloned();
+        replies.extend(part);
+        // Or a frozen server would cost a deadline for each part.
+        if let Some(fault) = silence {
+            replies.resize_with(commands.len(), || Err(fault.clone()));
+            break;
+        }
+    }
+    replies
+}
+
+async fn exchange(router: &Router, commands: &[Command]) -> Vec<Result<Reply, Fault>> {
     let mut replies: Vec<_> = commands.iter().map(|_| None).collect();
     let mut batches = Batches::new();
     for (index, command) in commands.iter().enumerate() {
@@ -59,9 +90,7 @@ pub(super) async fn run(
     }
     for _ in 0..MAX_ROUNDS {
         let mut sent = std::mem::take(&mut batches);
-        let sends = sent
-            .iter_mut()
-            .map(|(node, attempts)| send(router, node, attempts, commands, deadline));
+        let sends = sent.iter_mut().map(|(node, attempts)| send(router, node, attempts, commands));
         let results = join_all(sends).await;
         for ((node, attempts), result) in sent.iter().zip(results) {
             let (session, values) = match result {
@@ -75,7 +104,8 @@ pub(super) async fn run(
                 (values.into_iter(), session.identity().replication_id());
             for attempt in attempts {
                 // The reply to a setup command is skipped.
-                let value = values.nth(attempt.setup.iter().len());
+                let value =
+                    values.nth(attempt.setup.filter(|it| *it != Setup::Uploaded).iter().len());
                 if let Some(Value::ServerError(error)) = &value
                     && let Some((node, again)) = retry(router, node, &session, *attempt, error)
                 {
@@ -98,7 +128,6 @@ async fn send(
     node: &Node,
     attempts: &mut [Attempt],
     commands: &[Command],
-    deadline: Instant,
 ) -> Result<(Arc<Session>, Vec<Value>), Fault> {
     // A node that is importing its first slot is in no layout yet, so it is never announced.
     let importing = attempts.iter().all(|attempt| attempt.setup == Some(Setup::Asking));
@@ -109,20 +138,68 @@ async fn send(
         }
         Ok::<_, Fault>(session)
     };
-    let session = timeout_at(deadline, usable).await.map_err(|_| Fault::timeout())??;
-    let (mut pipeline, mut checks_history) = (Pipeline::with_capacity(attempts.len()), false);
+    let (mut since, limit) = (Instant::now(), router.settings().command_timeout);
+    let session = timeout(limit, usable).await.map_err(|_| Fault::timeout())??;
+    for Attempt { setup, .. } in attempts.iter_mut() {
+        setup.take_if(|it| *it == Setup::Staging && !session.may_stage());
+    }
+    if let Some(upload) = upload(attempts, commands) {
+        // A value that is refused makes its script fail, which is then sent again with the value.
+        Box::pin(session.send_aside(Side::Large, upload)).await?;
+        since = Instant::now();
+    }
+    let sent = || attempts.iter().map(|it| &commands[it.index]);
+    let expected: Option<usize> = sent().map(Command::expected_bytes).sum();
+    let has_deadline = sent().any(Command::has_deadline);
+    let bytes = attempts.iter().map(|it| commands[it.index].bytes(it.setup)).sum();
+    let side = expected.and_then(|bytes| side_for_reads(bytes, &session));
+    let _upload = side.is_none().then(|| session.connection().count_upload(bytes));
+    let deadline = since + session.patience();
+    let too_late = match has_deadline {
+        true => node.offset()?.to_redis(Time::now() + (deadline - Instant::now())).millis(),
+        false => 0,
+    };
+    let mut request = Request { bytes, ..Request::default() };
     for Attempt { index, script_by, setup } in attempts {
         let command = &commands[*index];
         // The first use of a script on a connection sends its source, which saves a round trip.
         if command.script_bit().is_some_and(|bit| session.first_use(bit)) {
             *script_by = ScriptBy::Source;
         }
-        setup.take_if(|it| *it == Setup::Staging && !session.may_stage());
-        command.add_to(&mut pipeline, *script_by, *setup);
-        checks_history |= command.checks_history();
+        command.add_to(&mut request.pipeline, *script_by, *setup, too_late);
+        request.checks_history |= command.checks_history();
     }
-    let values = session.send(pipeline, checks_history, deadline).await?;
-    Ok((session, values))
+    let values = match side {
+        Some(side) => Box::pin(session.send_aside(side, request)).await,
+        None => session.send(request, since).await,
+    };
+    if has_deadline && values.as_ref().is_err_and(Fault::is_unanswered) {
+        // Once its deadline has passed, a `set` can no longer overtake a later write.
+        sleep_until(deadline).await;
+    }
+    Ok((session.clone(), values?))
+}
+
+/// Reads of unknown size are taken to be small, unless large replies are arriving.
+fn side_for_reads(expected_bytes: usize, session: &Session) -> Option<Side> {
+    match (expected_bytes, session.connection().activity().is_clogged()) {
+        (LARGE.., _) | (0, true) => Some(Side::Large),
+        (_, true) => Some(Side::Small),
+        (_, false) => None,
+    }
+}
+
+/// If the values to be staged are large together, takes them out into a request of their own.
+fn upload(attempts: &mut [Attempt], commands: &[Command]) -> Option<Request> {
+    let stages = |attempt: &Attempt| attempt.setup == Some(Setup::Staging);
+    let bytes =
+        attempts.iter().filter(|it| stages(it)).map(|it| commands[it.index].bytes(None)).sum();
+    let mut request = (bytes >= LARGE).then(|| Request { bytes, ..Request::default() })?;
+    for attempt in attempts.iter_mut().filter(|it| stages(it)) {
+        commands[attempt.index].add_upload_to(&mut request.pipeline);
+        attempt.setup = Some(Setup::Uploaded);
+    }
+    Some(request)
 }
 
 /// Where and how to send a refused command again, if that can help.
@@ -148,7 +225,7 @@ fn retry(
             session.end(Fault::replica());
             None
         }
-        _ if attempt.setup == Some(Setup::Staging) => {
+        _ if attempt.setup.is_some_and(Setup::stages) => {
             session.pause_staging();
             Some((node.clone(), Attempt { setup: None, ..attempt }))
         }

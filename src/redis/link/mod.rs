@@ -5,6 +5,7 @@
 //! [`subscription`] for the notices of every cache. An [`exchange`] sends commands to their nodes,
 //! and [`subscribers`] tells the caches what was heard, and until when they can rely on that.
 
+mod activity;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod command;
@@ -14,7 +15,6 @@ pub(super) mod dial;
 mod duplicates;
 mod exchange;
 mod fault;
-mod lag;
 mod layout;
 mod node;
 mod offset;
@@ -24,6 +24,7 @@ pub(super) mod sentinel;
 mod server;
 mod session;
 mod settings;
+mod side;
 mod subscribers;
 mod subscription;
 #[cfg(all(test, feature = "cluster", feature = "tls"))]
@@ -37,12 +38,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 pub(super) use self::command::{Command, Reply, Script};
 pub(super) use self::coverage::Coverage;
 pub use self::credentials::Credentials;
 use self::dial::Endpoint;
+pub(super) use self::exchange::MAX_BYTES_PER_EXCHANGE;
 pub(super) use self::fault::Fault;
 use self::layout::Layout;
 pub(super) use self::offset::{Offset, RedisTime};
@@ -129,10 +131,11 @@ impl Link {
         }
     }
 
-    /// Sends the commands within one command deadline. One reply for each, in order.
+    /// Sends the commands, and gives up on a server that is silent for a command timeout beyond its
+    /// round trip. One reply for each, in order.
     pub(super) async fn run(&self, commands: &[Command]) -> Vec<Result<Reply, Fault>> {
         match self.router.current() {
-            Some(router) => exchange::run(&router, commands, self.deadline()).await,
+            Some(router) => exchange::run(&router, commands).await,
             None => commands.iter().map(|_| Err(Fault::not_connected())).collect(),
         }
     }
@@ -172,16 +175,40 @@ impl Link {
         self.router.current().is_some_and(|router| router.all_primaries_answer())
     }
 
+    /// The end of a wait for a few small exchanges in a row.
     pub(super) fn deadline(&self) -> Instant {
-        deadline_after(self.command_timeout())
+        deadline_after(self.settings.command_timeout + 3 * self.longest_round_trip())
     }
 
-    pub(super) fn command_timeout(&self) -> Duration {
-        self.settings.command_timeout
+    /// Waits for work that talks to `key`'s primary, until that has been silent for as long as it
+    /// may be after a command, counting from `since`.
+    pub(super) async fn while_answering<T>(
+        &self,
+        key: &[u8],
+        since: Instant,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        let done = match self.router.current().and_then(|it| it.owner(key).ok()?.session().ok()) {
+            Some(it) => it.connection().activity().allow(since, it.patience(), work).await,
+            None => timeout_at(since + self.settings.command_timeout, work).await.ok(),
+        };
+        done.unwrap_or_else(|| Err(Fault::timeout()))
     }
 
+    /// Waits for as long as the steps of a handshake are being answered.
+    pub(super) async fn while_connecting<F: Future>(&self, connected: F) -> Option<F::Output> {
+        self.settings.while_connecting(self.deadline(), connected).await
+    }
+
+    /// Time for a whole handshake.
     pub(super) fn connect_timeout(&self) -> Duration {
-        self.settings.connect_timeout()
+        self.settings.connect_timeout() + 5 * self.longest_round_trip()
+    }
+
+    fn longest_round_trip(&self) -> Duration {
+        let layout = self.router.current().map(|router| router.layout()).unwrap_or_default();
+        let sessions = layout.primaries().iter().filter_map(|node| node.session().ok());
+        sessions.map(|session| session.round_trip()).max().unwrap_or_default()
     }
 
     pub(super) fn key_prefix(&self) -> &str {

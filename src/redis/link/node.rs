@@ -1,4 +1,4 @@
-//! One primary: the task that keeps its two connections open, and what is known of it.
+//! One primary: the task that keeps its connections open, and what is known of it.
 //!
 //! A node is connecting (the first time only), up, or down. While it is down, commands fail at
 //! once and only its own task dials. Its subscription lasts no longer than its session.
@@ -104,7 +104,8 @@ impl Node {
             let subscribed =
                 keep_subscribed(&self.endpoint, &session, settings, subscribers, &report);
             session.end(tokio::select! {
-                fault = self.keep_beating(&session, settings) => fault,
+                fault = self.keep_beating(&session) => fault,
+                () = session.serve_sides(&self.endpoint, settings) => Fault::not_connected(),
                 () = subscribed => Fault::not_connected(),
             })
         };
@@ -118,10 +119,10 @@ impl Node {
         .await;
     }
 
-    async fn keep_beating(&self, session: &Session, settings: &Settings) -> Fault {
+    async fn keep_beating(&self, session: &Session) -> Fault {
         loop {
             let measured = Time::now();
-            match session.beat(settings).await {
+            match session.beat().await {
                 Ok(new) => self.update_offset(new, |old| old.narrowed(measured, new, Time::now())),
                 Err(fault) => return fault,
             }

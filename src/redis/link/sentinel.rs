@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use redis::cmd;
+use redis::from_redis_value;
 
 use super::dial::{Connection, Dialer, Endpoint, within};
 use super::fault::{Fault, unavailable};
 use super::layout::Layout;
 use super::router::Router;
 use super::server::{Mode, check_mode};
+use super::settings::Settings;
 use crate::error::ErrorKind;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -43,11 +44,7 @@ impl Sentinels {
         let poll = |(index, endpoint)| async move {
             let mut connection = None;
             loop {
-                let answer = within(
-                    router.settings().connect_timeout(),
-                    self.ask(endpoint, &mut connection),
-                )
-                .await;
+                let answer = self.ask(endpoint, &mut connection, router.settings()).await;
                 {
                     let mut answers = answers.lock();
                     answers[index] = Some(answer);
@@ -64,38 +61,44 @@ impl Sentinels {
         &self,
         endpoint: &Endpoint,
         kept: &mut Option<Connection>,
+        settings: &Settings,
     ) -> Result<Answer, Fault> {
         let connection = match kept.take() {
             Some(connection) => connection,
-            None => self.dial(endpoint).await?,
+            None => self.dial(endpoint, settings).await?,
         };
         // The epoch is read first: during a failover the new one must not be paired with the old address.
-        let state: HashMap<String, String> = connection
-            .ask(cmd("SENTINEL").arg("MASTER").arg(&self.service))
-            .await
-            .map_err(|fault| match fault.error.to_string().contains("No such master") {
+        let mut both = redis::pipe();
+        for question in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
+            both.cmd("SENTINEL").arg(question).arg(&self.service);
+        }
+        let mut replies =
+            within(settings.connect_timeout(), connection.send(&both)).await?.into_iter();
+        let state = Fault::check(replies.next()).map_err(|fault| {
+            match fault.error.to_string().contains("No such master") {
                 true => Fault::refusal(unavailable(format_args!(
                     "Sentinel knows no service named {:?}",
                     self.service
                 ))),
                 false => fault,
-            })?;
+            }
+        })?;
+        let state: HashMap<String, String> = from_redis_value(state).unwrap_or_default();
         let epoch = state
             .get("config-epoch")
             .and_then(|epoch| epoch.parse().ok())
             .ok_or_else(Fault::garbled)?;
-        let (host, port): (String, u16) = connection
-            .ask(cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(&self.service))
-            .await?;
+        let (host, port): (String, u16) =
+            from_redis_value(Fault::check(replies.next())?).map_err(|_| Fault::garbled())?;
         *kept = Some(connection);
         Ok(Answer { epoch, primary: endpoint.neighbour(&host, port) })
     }
 
     /// Sentinels often have no password where the servers have one, and then refuse any.
-    async fn dial(&self, endpoint: &Endpoint) -> Result<Connection, Fault> {
+    async fn dial(&self, endpoint: &Endpoint, settings: &Settings) -> Result<Connection, Fault> {
         let dial = async |dialer: &Dialer| {
-            let connection = dialer.dial(endpoint, None).await?;
-            check_mode(&connection, Mode::Sentinel).await.map(|_| connection)
+            let connection = dialer.dial(endpoint, None, settings).await?;
+            settings.step(check_mode(&connection, Mode::Sentinel)).await.map(|_| connection)
         };
         let denied = |fault: &Fault| fault.error.kind() == ErrorKind::RedisDenied;
         match dial(&self.dialer).await {

@@ -48,6 +48,12 @@ impl Identity {
         id
     }
 
+    /// Whether two connections may lead to the same primary.
+    pub(super) fn agrees_with(self, other: Self) -> bool {
+        matches!((self, other), (Self::Assumed(_), Self::Assumed(_)))
+            || self.replication_id() == other.replication_id()
+    }
+
     /// The command whose reply [`Self::verify`] takes.
     pub(super) fn query(self) -> Cmd {
         match self {

@@ -3,28 +3,54 @@
 //! It ends when it closes, when a heartbeat goes unanswered, or when the server behind it turns
 //! out to be a replica or to have another replication id. A command that times out does not end
 //! it, but brings the next heartbeat forward.
+//!
+//! The heartbeats measure the round trip, and every deadline starts beyond it. Large transfers go
+//! over [side connections](super::side), which end with the main one.
 
 use std::pin::pin;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
+use futures_util::future::join_all;
 use redis::{Pipeline, Value, cmd};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::dial::{Connection, Endpoint, within};
+use super::activity::MAX_TRANSFER;
+use super::dial::{Connection, Endpoint};
 use super::fault::Fault;
 use super::offset::{Offset, RedisTime};
 use super::server::Identity;
 use super::settings::{Settings, heartbeat};
-use crate::clock::{AtomicTime, Time, deadline_after};
+use super::side::{Side, SideConnection};
+use crate::clock::{AtomicTime, Time};
 
 /// Staging that fails has sent its value twice, and the cause may last: a full server, say.
 const STAGING_PAUSE: Duration = Duration::from_secs(60);
+/// A slower answer is a stall, and no measure of the distance.
+const MAX_ROUND_TRIP: Duration = Duration::from_secs(1);
+/// The slowest upload that deadlines allow for, in bytes a second. On the main connection the
+/// allowance adds to what a frozen server costs, and on a side one it does not.
+const MIN_RATE: u32 = 10_000_000;
+const MIN_SIDE_RATE: u32 = 100_000;
+
+/// Commands that are ready to be sent.
+#[derive(Default)]
+pub(super) struct Request {
+    pub(super) pipeline: Pipeline,
+    pub(super) bytes: usize,
+    /// The replies count only if the server's identity is still the same.
+    pub(super) checks_history: bool,
+}
 
 pub(super) struct Session {
     connection: Connection,
+    sides: [SideConnection; 2],
+    command_timeout: Duration,
+    /// The last two that were measured. The lesser counts, so one stall does not.
+    round_trips: AtomicCell<[Duration; 2]>,
     identity: Identity,
     /// A bit for each script whose source has been sent.
     scripts: AtomicU32,
@@ -38,33 +64,57 @@ impl Session {
         endpoint: &Endpoint,
         settings: &Settings,
     ) -> Result<(Self, Offset), Fault> {
+        let connection = settings.dialer.dial(endpoint, None, settings).await?;
+        let select = async {
+            match settings.database {
+                0 => Ok(()),
+                database => connection.ask(cmd("SELECT").arg(database)).await,
+            }
+        };
         let handshake = async {
-            let connection = settings.dialer.dial(endpoint, None).await?;
-            let select = async {
-                match settings.database {
-                    0 => Ok(()),
-                    database => connection.ask(cmd("SELECT").arg(database)).await,
-                }
-            };
             let (identity, selected, offset) = tokio::join!(
                 Identity::ask(&connection, settings.mode),
                 select,
                 read_clock(&connection)
             );
-            let (identity, (), offset) = (identity?, selected?, offset?);
-            let (scripts, beat_now, ended_by) = Default::default();
-            let staging_resumes = AtomicTime::new(Time::LONG_AGO);
-            Ok((
-                Self { connection, identity, scripts, staging_resumes, beat_now, ended_by },
-                offset,
-            ))
+            Ok((identity?, selected?, offset?))
         };
-        within(settings.connect_timeout(), handshake).await
+        let sent = Instant::now();
+        let (identity, (), offset) = settings.step(handshake).await?;
+        let session = Self {
+            connection,
+            sides: Default::default(),
+            command_timeout: settings.command_timeout,
+            round_trips: AtomicCell::new([sent.elapsed(); 2]),
+            identity,
+            scripts: AtomicU32::new(0),
+            staging_resumes: AtomicTime::new(Time::LONG_AGO),
+            beat_now: Notify::new(),
+            ended_by: OnceLock::new(),
+        };
+        Ok((session, offset))
     }
 
-    #[cfg(feature = "cluster")]
+    /// Opens each side connection whenever it is wanted. Never returns.
+    pub(super) async fn serve_sides(&self, endpoint: &Endpoint, settings: &Settings) {
+        let open = || async {
+            let (second, _) = Self::open(endpoint, settings).await.ok()?;
+            second.identity.agrees_with(self.identity).then_some(second.connection)
+        };
+        join_all(self.sides.iter().map(|side| side.serve(open))).await;
+    }
+
     pub(super) fn connection(&self) -> &Connection {
         &self.connection
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        self.round_trips.load().into_iter().fold(MAX_ROUND_TRIP, Duration::min)
+    }
+
+    /// How long the server may be silent after a command.
+    pub(super) fn patience(&self) -> Duration {
+        self.command_timeout + self.round_trip() + self.connection.upload_time(MIN_RATE)
     }
 
     pub(super) fn identity(&self) -> Identity {
@@ -96,20 +146,60 @@ impl Session {
         cause
     }
 
-    /// With `checks_history`, the replies count only if the server's identity is still the same.
-    pub(super) async fn send(
+    /// Sends on the main connection, in order with all else. The deadline counts from `since`.
+    pub(super) async fn send(&self, request: Request, since: Instant) -> Result<Vec<Value>, Fault> {
+        self.send_on(&self.connection, request, since, self.patience()).await
+    }
+
+    /// Sends on a side connection, if there can be one.
+    pub(super) async fn send_aside(
         &self,
-        mut pipeline: Pipeline,
-        checks_history: bool,
-        deadline: Instant,
+        side: Side,
+        request: Request,
+    ) -> Result<Vec<Value>, Fault> {
+        let transfer = async {
+            let Some(connection) = self.sides[side as usize].connection().await else {
+                let _upload = self.connection.count_upload(request.bytes);
+                return self.send(request, Instant::now()).await;
+            };
+            let _upload = connection.count_upload(request.bytes);
+            let limit = self.patience() + connection.upload_time(MIN_SIDE_RATE).min(MAX_TRANSFER);
+            let sent = self.send_on(&connection, request, Instant::now(), limit).await;
+            // No heartbeat would find out that it is dead.
+            sent.inspect_err(|_| connection.close())
+        };
+        tokio::select! {
+            sent = transfer => sent,
+            fault = self.until_silent() => Err(Fault::cut_short(&fault)),
+            fault = self.connection.closed() => Err(Fault::cut_short(&fault)),
+        }
+    }
+
+    /// Keeps asking on the main connection, since silence on a side one may only be an upload.
+    async fn until_silent(&self) -> Fault {
+        loop {
+            let (since, mut probe) = (Instant::now(), Request::default());
+            probe.pipeline.cmd("TIME");
+            tokio::time::sleep(self.command_timeout / 4).await;
+            if let Err(fault) = self.send(probe, since).await {
+                return fault;
+            }
+        }
+    }
+
+    async fn send_on(
+        &self,
+        connection: &Connection,
+        Request { mut pipeline, checks_history, .. }: Request,
+        since: Instant,
+        limit: Duration,
     ) -> Result<Vec<Value>, Fault> {
         let checks = checks_history && matches!(self.identity, Identity::Reported(_));
         if checks {
             pipeline.add_command(self.identity.query());
         }
-        let Some(values) =
-            self.connection.allow(deadline, pin!(self.connection.send(&pipeline))).await
-        else {
+        let reply = pin!(connection.send(&pipeline));
+        let Some(values) = connection.activity().allow(since, limit, reply).await else {
             self.beat_now();
             return Err(Fault::timeout());
         };
@@ -126,18 +216,20 @@ impl Session {
     }
 
     /// Waits for the next heartbeat, which checks the server's identity and reads its clock.
-    pub(super) async fn beat(&self, settings: &Settings) -> Result<Offset, Fault> {
+    pub(super) async fn beat(&self) -> Result<Offset, Fault> {
         tokio::select! {
             fault = self.connection.closed() => return Err(fault),
             _ = tokio::time::timeout(heartbeat(), self.beat_now.notified()) => {}
         }
-        let limit = (2 * settings.command_timeout).max(Duration::from_millis(400));
-        let query = self.identity.query();
+        let margin =
+            (2 * self.command_timeout).max(Duration::from_millis(400)) - self.command_timeout;
+        let (query, sent) = (self.identity.query(), Instant::now());
         let both =
             async { tokio::try_join!(read_clock(&self.connection), self.connection.ask(&query)) };
-        let answers = self.connection.allow(deadline_after(limit), both).await;
+        let answers = self.connection.activity().allow(sent, self.patience() + margin, both).await;
         let (offset, identity) = answers.ok_or_else(Fault::timeout)??;
         self.identity.verify(Some(identity))?;
+        self.round_trips.store([self.round_trips.load()[1], sent.elapsed()]);
         Ok(offset)
     }
 }

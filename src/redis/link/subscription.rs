@@ -21,7 +21,7 @@ use super::server::{Identity, Mode};
 use super::session::Session;
 use super::settings::{Settings, heartbeat, keep_redialling};
 use super::subscribers::{Channels, Subscribers, SubscriptionState};
-use crate::clock::{Time, deadline_after};
+use crate::clock::Time;
 use crate::error::Error;
 use crate::freshness::MAX_UNHEARD;
 
@@ -57,9 +57,9 @@ async fn listen(
     report: impl Fn(SubscriptionState),
 ) -> Result<(), Fault> {
     let (limit, receiver) = (settings.connect_timeout(), inbox.clone());
-    let dial = settings.dialer.dial(endpoint, Some(Box::new(move |push| receiver.receive(&push))));
+    let receive = Box::new(move |push| receiver.receive(&push));
     let mut subscription = Subscription {
-        connection: within(limit, dial).await?,
+        connection: settings.dialer.dial(endpoint, Some(receive), settings).await?,
         identity,
         inbox: &inbox,
         next_echo_attempt: Some(Time::LONG_AGO),
@@ -197,7 +197,11 @@ impl Subscription<'_> {
     /// The server sends the echo together with its reply to `PUBLISH`, so it is due at once.
     async fn await_echo(&mut self) -> Result<(), Fault> {
         self.next_echo_attempt = None;
-        let echo = self.connection.allow(deadline_after(heartbeat()), self.inbox.echoed.notified());
+        let echo = self.connection.activity().allow(
+            tokio::time::Instant::now(),
+            heartbeat(),
+            self.inbox.echoed.notified(),
+        );
         echo.await.ok_or_else(|| Fault::unanswered("does not deliver published messages"))
     }
 }

@@ -99,6 +99,7 @@ fn link(topology: fn(Endpoint) -> Topology, port: u16) -> Arc<Link> {
         database: 0,
         key_prefix: "p".into(),
         command_timeout: Duration::from_secs(5),
+        next_step_due: Mutex::default(),
     };
     Arc::new(Link::new(topology, settings))
 }
