@@ -349,8 +349,14 @@ impl RedisBuilder {
             "key_prefix",
             "holds a brace, which would put every key on one shard",
         )?;
-        let settings =
-            Settings { mode: topology.mode(), dialer, database, key_prefix, command_timeout };
+        let settings = Settings {
+            mode: topology.mode(),
+            dialer,
+            database,
+            key_prefix,
+            command_timeout,
+            next_step_due: Default::default(),
+        };
         Ok(Redis(Arc::new((Arc::new(Link::new(topology, settings)), Arc::default()))))
     }
 }

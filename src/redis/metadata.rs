@@ -166,7 +166,7 @@ impl Metadata {
     /// The version as of a read that is sent after this call. Concurrent calls share one.
     pub(super) async fn reread(&self) -> Result<MetadataVersion, Fault> {
         let (request, deadline) = (self.knowledge.lock().ask(), self.namespace.link.deadline());
-        let turns = self.turns.lock().clone();
+        let (turns, since) = (self.turns.lock().clone(), tokio::time::Instant::now());
         let Ok(_turn) = timeout_at(deadline, turns.lock()).await else {
             // The turn may be with a task that nobody polls any more, so later reads queue anew.
             let mut current = self.turns.lock();
@@ -175,7 +175,8 @@ impl Metadata {
             }
             return Err(Fault::timeout());
         };
-        timeout_at(deadline, self.answer(request)).await.unwrap_or_else(|_| Err(Fault::timeout()))
+        let Namespace { link, names, .. } = &*self.namespace;
+        link.while_answering(&names.metadata, since, self.answer(request)).await
     }
 
     async fn answer(&self, request: u64) -> Result<MetadataVersion, Fault> {

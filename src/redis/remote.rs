@@ -160,13 +160,14 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         (self.namespace.link.shard(&entry.address.0), self.traffic.batch_size())
     }
 
-    /// Waits for the first connection and the metadata, for at most one command deadline each.
+    /// Waits for the first connection and the metadata, for as long as Redis keeps answering.
     /// Without that wait every deploy would be a stampede.
     pub(crate) async fn prepare(&self) -> Readiness {
         let started = |phase: &Phase| !matches!(phase, Phase::Starting);
         let phase = match self.status.phase() {
             Phase::Starting => {
-                Box::pin(self.status.wait_for(self.namespace.link.command_timeout(), started)).await
+                let connected = self.status.wait_for(Duration::MAX, started);
+                Box::pin(self.namespace.link.while_connecting(connected)).await.flatten()
             }
             phase => Some(phase),
         };

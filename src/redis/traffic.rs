@@ -4,11 +4,11 @@
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
+use super::link::MAX_BYTES_PER_EXCHANGE;
+
 /// Each hit in Redis adds one, and each miss takes off the cost: it rises above nine hits in ten.
 const MAX_CONFIDENCE: u8 = 128;
 const MISS_COST: u8 = 9;
-/// One exchange must fit well within the command deadline.
-pub(super) const MAX_BYTES_PER_EXCHANGE: usize = 2 << 20;
 /// Large enough to spread the cost of an exchange, and small enough for several to overlap.
 const MAX_BATCH: usize = 64;
 
@@ -25,6 +25,8 @@ pub(super) struct TrafficEstimate {
     confidence: AtomicU8,
     /// Follows a larger value at once, and smaller ones slowly.
     value_size: AtomicUsize,
+    /// The same, but from zero.
+    seen_size: AtomicUsize,
 }
 
 impl TrafficEstimate {
@@ -33,6 +35,7 @@ impl TrafficEstimate {
         Self {
             confidence: AtomicU8::new(0),
             value_size: AtomicUsize::new(MAX_BYTES_PER_EXCHANGE / 8),
+            seen_size: AtomicUsize::new(0),
         }
     }
 
@@ -48,6 +51,10 @@ impl TrafficEstimate {
     }
 
     pub(super) fn note_hits(&self, hits: impl Iterator<Item = bool>) {
+        // A cache that has only missed so far is no longer of unknown size.
+        if self.expected_size() == 0 {
+            self.seen_size.fetch_max(1, Ordering::Relaxed);
+        }
         let before = self.confidence.load(Ordering::Relaxed);
         let after = hits.fold(before, |confidence, hit| match hit {
             true => (confidence + 1).min(MAX_CONFIDENCE),
@@ -58,11 +65,19 @@ impl TrafficEstimate {
         }
     }
 
+    /// How large the next value may be, going only by those that have been seen.
+    pub(super) fn expected_size(&self) -> usize {
+        self.seen_size.load(Ordering::Relaxed)
+    }
+
     pub(super) fn note_size(&self, bytes: usize) {
-        let before = self.value_size.load(Ordering::Relaxed);
-        let after = (before - before / 16).max(bytes).max(MAX_BYTES_PER_EXCHANGE / MAX_BATCH);
-        if after != before {
-            self.value_size.store(after, Ordering::Relaxed);
+        let least = MAX_BYTES_PER_EXCHANGE / MAX_BATCH;
+        for (size, bytes) in [(&self.value_size, bytes.max(least)), (&self.seen_size, bytes)] {
+            let before = size.load(Ordering::Relaxed);
+            let after = (before - before / 16).max(bytes);
+            if after != before {
+                size.store(after, Ordering::Relaxed);
+            }
         }
     }
 }

@@ -9,16 +9,14 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::envelope::{MetadataVersion, TagCounter};
-use super::link::{Command, Fault, Reply};
+use super::link::{Command, Fault, MAX_BYTES_PER_EXCHANGE, Reply};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
 use super::notice::Topic;
 use super::replay::{Mark, ReplayLog, Target};
 use super::scripts;
 use super::store::Store;
-use super::traffic::MAX_BYTES_PER_EXCHANGE;
 use super::values::Packed;
-use crate::clock::Time;
 
 /// One exchange must fit well within the command deadline.
 const MAX_WRITES_PER_EXCHANGE: usize = 500;
@@ -90,26 +88,19 @@ impl WriteSender {
             let batch = writes.iter().take(unsent.min(MAX_WRITES_PER_EXCHANGE)).take_while(fits);
             let commands: Vec<_> = batch.map(|write| self.command(write, metadata)).collect();
             unsent -= commands.len();
-            // Taken after the commands are made, so that it follows the deadlines inside them.
-            let deadline = self.namespace.link.deadline();
             let replies = self.namespace.run(&commands).await;
             let all_refused = replies.iter().all(|it| it.as_ref().is_err_and(Fault::is_refusal));
-            let (mut unanswered, mut may_yet_store) = (false, false);
+            let mut unanswered = false;
             for reply in replies {
                 let Some((target, value)) = writes.pop_front() else { break };
                 match reply {
                     Ok(reply) => self.confirm(target, sent, &reply),
                     Err(fault) => {
                         unanswered |= fault.is_unanswered();
-                        may_yet_store |= fault.is_unanswered() && value.is_some();
                         writes.push_back((target, value));
                         outcome = Err(fault);
                     }
                 }
-            }
-            if may_yet_store {
-                // Once its deadline has passed, a `set` can no longer overtake a later write.
-                tokio::time::sleep_until(deadline).await;
             }
             if unanswered || all_refused {
                 break;
@@ -148,8 +139,7 @@ impl WriteSender {
                 else {
                     return delete;
                 };
-                let too_late = offset.to_redis(Time::now() + link.command_timeout());
-                let set = delete.arg(too_late.millis());
+                let set = delete.deadline_arg();
                 self.store.add_value(set, value, self.namespace.token(), metadata, offset)
             }
         }

@@ -16,7 +16,7 @@ use self::judge::{Judge, Judgement, tags_to_check};
 use super::entry::RedisEntry;
 use super::envelope::{Envelope, MetadataVersion};
 use super::lease::Leases;
-use super::link::{Command, Fault};
+use super::link::{Command, Fault, MAX_BYTES_PER_EXCHANGE};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
 use super::replay::ReplayLog;
@@ -100,12 +100,15 @@ impl<V: 'static> Claimer<V> {
         intent: Intent,
     ) {
         let only_reads = attempts.iter().all(|attempt| matches!(attempt.step, Step::Read));
-        if only_reads && attempts.len() > 1 && !self.namespace.link.is_cluster() {
+        let size = self.traffic.expected_size();
+        // The link cannot split one command.
+        let fits = size * attempts.len() <= MAX_BYTES_PER_EXCHANGE;
+        if only_reads && fits && attempts.len() > 1 && !self.namespace.link.is_cluster() {
             return self.read_all(attempts).await;
         }
         let with_command = attempts.iter_mut().filter_map(|attempt| {
             let command = attempt.command(metadata.generation, self.leases.length)?;
-            Some((attempt, command))
+            Some((attempt, command.expecting(size)))
         });
         let (senders, commands): (Vec<_>, Vec<_>) = with_command.unzip();
         let mut unanswered = Vec::new();
@@ -134,6 +137,7 @@ impl<V: 'static> Claimer<V> {
         if attempts.iter().any(|attempt| attempt.checks_history) {
             get = get.checking_history();
         }
+        let get = get.expecting(self.traffic.expected_size() * attempts.len());
         match self.namespace.run_one(get).await.map(|reply| reply.value) {
             Ok(Value::Array(values)) if values.len() == attempts.len() => {
                 attempts.iter_mut().zip(values).for_each(|(it, value)| it.take_reply(Ok(value)));
