@@ -147,7 +147,7 @@ impl Provenance {
     }
 }
 
-/// A record with the terms on which L1 takes it.
+/// A record with its weight and its deadlines in L1.
 pub(crate) struct Admission<V> {
     pub(crate) record: Record<V>,
     pub(crate) weight: Option<u32>,
@@ -160,7 +160,7 @@ pub(crate) struct Admission<V> {
     pub(crate) failures: u8,
 }
 
-/// What a fill is looking for, which decides whether a stored value will do.
+/// What a fill is looking for, which decides whether a stored value is acceptable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Want {
     /// Any fresh value.
@@ -168,17 +168,17 @@ pub(crate) enum Want {
     /// The same, in the background, for an entry that has expired.
     Revalidation,
     /// A value that is not due for a refresh, and is younger than this.
-    Young(Duration),
+    NotDue(Duration),
     /// A new load, whatever is stored.
     Reload,
 }
 
 impl Want {
-    /// The moment from which a value with these deadlines no longer does.
+    /// When a value with these deadlines stops being acceptable.
     pub(crate) fn met_until(self, deadlines: &Deadlines) -> Time {
         match self {
             Self::Fresh | Self::Revalidation => deadlines.fresh_until,
-            Self::Young(age) => deadlines.refresh_at.min(deadlines.loaded_at + age),
+            Self::NotDue(age) => deadlines.refresh_at.min(deadlines.loaded_at + age),
             Self::Reload => Time::LONG_AGO,
         }
     }
@@ -246,7 +246,7 @@ impl<V> Cached<V> {
     }
 
     /// True if the value was not known to be current when it was read: it was past its TTL, Redis
-    /// was out of reach, or it came from the fallback function.
+    /// was out of reach, it was built from a stale value, or it came from the fallback function.
     ///
     /// ```
     /// # use herdless::Cache;

@@ -63,8 +63,8 @@ impl<K: AnyKey, V: AnyValue> Fetcher<K, V> {
         })
     }
 
-    /// A full L1 passes over a fresh value that a single caller wants, since reading it again would
-    /// cost no load.
+    /// When L1 is full, this skips a fresh value that only one caller wants, since Redis still has
+    /// it.
     fn keep(
         &self,
         request: &Request<'_, K>,
@@ -73,12 +73,12 @@ impl<K: AnyKey, V: AnyValue> Fetcher<K, V> {
         started: Time,
     ) -> Outcome<V> {
         let Request { key, want, waiters, .. } = *request;
-        let in_passing = want == Want::Fresh
+        let has_one_caller = want == Want::Fresh
             && started < record.deadlines.fresh_until
             && waiters.is_some_and(|waiters| waiters.callers() == 1);
         let admission = self.records.admission(&key.value, record)?;
         // If a key's `Clone` or a value's `Drop` panics, only that key's fill is lost.
-        let store = || match in_passing && self.l1.would_evict_at_once(key, &admission) {
+        let store = || match has_one_caller && self.l1.would_evict_at_once(key, &admission) {
             true => self.l1.would_store(key, ticket, &admission.record),
             false => self.l1.store(key, ticket, &admission),
         };

@@ -27,7 +27,7 @@ use crate::observe::{Counter, Event, Observer};
 use crate::origin::{Loader, Origin};
 use crate::policy::Policy;
 use crate::protocol::{Claim, Committed, Intent};
-use crate::records::{Made, RecordMaker};
+use crate::records::{NewValue, RecordMaker};
 use crate::remote::{Remote, ShardId};
 use crate::write::Writer;
 
@@ -196,13 +196,13 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         tokio::spawn(self.clone().run_boxed(vec![group]));
     }
 
-    /// A task's own memory is over-aligned, which makes a large one slow to allocate.
+    /// Boxed, because tokio allocates a large task slowly.
     fn run_boxed(self: Arc<Self>, groups: Vec<Group<K, V>>) -> BoxFuture<'static, ()> {
         self.run(groups).boxed()
     }
 
-    /// The one group that is left of one, or else none: each then has a task of its own, so that a
-    /// loader which blocks its thread holds up no other.
+    /// Splits groups by step. One group that stays one is returned. Otherwise each is spawned, so
+    /// that a loader which blocks its thread holds up no other.
     fn fork(self: &Arc<Self>, groups: Vec<Group<K, V>>) -> Option<Group<K, V>> {
         let (was_alone, mut parts) = (groups.len() == 1, Vec::new());
         groups.into_iter().for_each(|group| group.split_into(&mut parts));
@@ -270,7 +270,7 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
     /// Ends the job if L1 has been filled since its caller looked.
     fn unless_filled(&self, job: Job<K, V>, now: Time) -> Option<Job<K, V>> {
         let stored = self.l1.get(job.key.borrowed(), now);
-        let Some(stored) = stored.filter(|stored| Some(stored.born) != job.replaces) else {
+        let Some(stored) = stored.filter(|stored| Some(stored.ticket) != job.replaces) else {
             return Some(job);
         };
         let (want, deadlines) = (job.want, &stored.record.deadlines);
@@ -279,7 +279,7 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         if freshness(until, stored.evidence.with_load_from(started), now) != Freshness::Fresh {
             return Some(job);
         }
-        let (record, ticket, source) = (stored.record, stored.born, Source::L1);
+        let (record, ticket, source) = (stored.record, stored.ticket, Source::L1);
         self.complete(job, Ok(Filled { record, source, want, ticket, started, overtaken: false }));
         None
     }
@@ -305,7 +305,7 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
                     return Vec::new();
                 }
             };
-        let made = Made::Loaded { took: self.clock.now().since(started) };
+        let made = NewValue::Loaded { took: self.clock.now().since(started) };
         let loaded = |((job, ticket), value): ((Job<K, V>, _), Option<V>)| {
             value.is_none().then(|| self.observer.count(Counter::AbsentLoads));
             let committed = match job.step {
@@ -329,8 +329,8 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         jobs.into_iter().zip(values).filter_map(loaded).collect()
     }
 
-    /// Returns the loads that this task is to finish: none if another task's batch has taken its
-    /// own, and that batch's if it has opened one.
+    /// Returns the loads that this task is to finish: the whole batch if it opened one, and none if
+    /// it joined another's.
     async fn commit(
         &self,
         remote: &Remote<K, V>,
@@ -400,8 +400,8 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
     /// The error is not cached, but refreshes of the entry that stands in for it back off.
     fn fail(&self, job: Job<K, V>, error: Error) {
         self.l1.note_failed_fill(&job.key, self.clock.now());
-        self.observer.hot_keys.name(&job.key);
-        if matches!(job.want, Want::Young(_) | Want::Revalidation) {
+        self.observer.hot_keys.remember_key(&job.key);
+        if matches!(job.want, Want::NotDue(_) | Want::Revalidation) {
             let key = K::clone(&job.key.value);
             self.observer.emit(Event::RefreshFailed { key, error: error.clone() });
         }

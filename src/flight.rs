@@ -72,9 +72,9 @@ pub(crate) enum Update<T> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Delay {
-    /// There is more to do, but something has been found on the way.
+    /// The leader has a partial result: for a cache, a stale value from Redis.
     Progress,
-    /// The quick way has failed, and the slow one is being tried.
+    /// The leader's first source has failed: for a cache, Redis.
     Failure,
 }
 
@@ -198,7 +198,7 @@ impl<K: Hash + Eq, T: Clone, M: Default> Flights<K, T, M> {
 
     fn place<Q: Hash + ?Sized>(&self, key: &Q) -> (&Arc<Stripe<K, T, M>>, u64) {
         let hash = self.hasher.hash_one(key);
-        // A table goes by the lowest and the highest bits.
+        // hashbrown uses the lowest and the highest bits, so the stripe comes from the middle.
         (&self.stripes[(hash >> 32) as usize % STRIPES], hash)
     }
 }
@@ -231,7 +231,7 @@ impl<K, T, M> Leader<K, T, M> {
     }
 
     /// Gives [`Update::Delayed`] to every waiter, present and future.
-    pub(crate) fn announce(&self, delay: Delay) {
+    pub(crate) fn report_delay(&self, delay: Delay) {
         self.sender.channel.update(|state| state.delays.push(delay));
     }
 

@@ -27,7 +27,7 @@ impl<K: AnyKey, V: AnyValue> Inspector<K, V> {
         let (entries, weight) = self.l1.size();
         (stats.l1_entries, stats.l1_weight) = (entries as u64, weight);
         stats.flights = self.flights.len() as u64;
-        stats.filter_active = now < self.l1.live_until()
+        stats.filter_active = now < self.l1.heard_until()
             && self.bloom.as_ref().is_some_and(|bloom| bloom.is_trusted(now));
         self.origin.add_gauges(&mut stats);
         self.remote.iter().for_each(|remote| remote.add_gauges(&mut stats));

@@ -32,7 +32,7 @@ pub(crate) enum Step {
     AskRedis,
     WaitForPeer,
     Load,
-    /// Redis has failed this job, and has had all the time that it may cost a call.
+    /// Redis failed or timed out, so this job does not use it again.
     LoadWithoutRedis,
 }
 
@@ -93,13 +93,13 @@ impl<K, V> Job<K, V> {
 
     /// Tells the waiters that L1 now has a stale value from Redis.
     pub(crate) fn note_stale_copy(&self) {
-        self.leader.announce(Delay::Progress);
+        self.leader.report_delay(Delay::Progress);
     }
 
     /// Waiters who have a stale value take it now. The load goes on for the others.
     pub(crate) fn give_up_on_redis(&mut self) {
         self.step = Step::LoadWithoutRedis;
-        self.leader.announce(Delay::Failure);
+        self.leader.report_delay(Delay::Failure);
     }
 
     /// Wakes the waiters, and returns the key.

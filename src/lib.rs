@@ -50,7 +50,7 @@
 #![cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only Redis calls some of it"))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
 
-// In the order in which they may import each other: each only from those below it.
+// Each group imports from the groups below it, and never from those above.
 mod api;
 
 mod background;

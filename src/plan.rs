@@ -11,7 +11,7 @@ use crate::policy::Policy;
 pub(crate) struct Stored<V> {
     pub(crate) record: Record<V>,
     /// The number of the ticket under which it was obtained, which no other entry has.
-    pub(crate) born: Seq,
+    pub(crate) ticket: Seq,
     /// The end of freshness, or of the shorter lifetime in L1.
     pub(crate) hit_until: Time,
     /// If this instance loaded it.
@@ -126,7 +126,7 @@ mod tests {
                 deadlines: Deadlines { loaded_at, refresh_at, fresh_until, stale_until },
                 provenance: Provenance::default(),
             },
-            born: Seq(1),
+            ticket: Seq(1),
             hit_until,
             load_time: None,
             failures: random.u8(..2),

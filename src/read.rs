@@ -26,7 +26,7 @@ use crate::guard::Guards;
 use crate::job::{Job, KeyFlights, Request};
 use crate::lifecycle::Lifecycle;
 use crate::observe::Counter;
-use crate::origin::{self, Loader, Running};
+use crate::origin::{self, Loader, RunningLoad};
 use crate::plan::{Refresh, Staleness};
 use crate::protocol::{Claim, Intent};
 
@@ -53,7 +53,7 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned: Into<K>> + ?Sized,
     {
-        // 1. A fresh hit, unless the caller is a loader, which must know more than the value.
+        // 1. A fresh hit. Loaders skip this, because their read must be recorded as an input.
         let (key, outer_load) = (self.key_ref(key), origin::recording_load());
         if outer_load.is_none()
             && mode != Mode::Reload
@@ -97,7 +97,7 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
     /// If `outer_load` is given, the read is one of its inputs, and is as strict as that load is.
     pub(crate) fn begin_input(
         &self,
-        outer_load: Option<Arc<Running>>,
+        outer_load: Option<Arc<RunningLoad>>,
         key: &Key<K>,
         mode: Mode,
     ) -> (Mode, Option<InputRead>) {
@@ -137,11 +137,11 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         }
         let mut is_retry = false;
         loop {
-            let (waiter, job) = call.join(key, unusable.map(|entry| entry.born))?;
+            let (waiter, job) = call.join(key, unusable.map(|entry| entry.ticket))?;
             if let Some(mut job) = job {
                 job.follows_overtaken |= is_retry;
                 start(job);
-                // If a flight of its own dies, starting another would fare no better.
+                // The leader does not retry an abandoned flight: another would end in the same way.
                 let answer = call.wait(key, waiter).await;
                 return answer.unwrap_or_else(|| call.recover(key, Error::interrupted()));
             }
@@ -157,7 +157,7 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
                 return answer;
             }
             match self.lifecycle.ensure_running() {
-                // A call that began before the shutdown is seen through.
+                // A call that began before the shutdown may finish.
                 Err(error) if error.kind() != ErrorKind::ShutDown => return Err(error),
                 _ if Instant::now() >= call.deadline => return call.recover(key, Error::timeout()),
                 _ => is_retry = true,
@@ -180,7 +180,7 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         let key = key.owned();
         // A loader may look at the value that it is about to replace, which is no input of its own.
         let is_own =
-            |load: &Arc<Running>| self.flights.shared(&key).is_some_and(|it| load.serves(&it));
+            |load: &Arc<RunningLoad>| self.flights.shared(&key).is_some_and(|it| load.serves(&it));
         let (mode, input) = match outer_load {
             Some(load) if is_own(&load) => {
                 self.answers.count_read(key.borrowed());
@@ -208,6 +208,7 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
             let served =
                 match fetcher.fetch(vec![request], Intent::Read).await.pop().map(|it| it.claim) {
                     Some(Claim::Changed) => continue,
+                    // It was obtained during the call, and the claim has checked its deadline.
                     Some(Claim::Found(filled)) => {
                         Some(Served::from_fill(filled?, Label::Fresh, asked + MAX_UNHEARD))
                     }
@@ -232,12 +233,12 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         }
         if let Some(bloom) = self.guards.bloom()
             && !unusable.is_some_and(|entry| entry.has_value)
-            && let (live_until, now) = (l1.live_until(), clock.now())
-            && now < live_until
+            && let (heard_until, now) = (l1.heard_until(), clock.now())
+            && now < heard_until
             && bloom.denies(key.hash, now)
         {
             observer.count(Counter::FilterRejections);
-            return Ok(Some(Served { proven_until: live_until, ..Served::nothing() }));
+            return Ok(Some(Served { proven_until: heard_until, ..Served::nothing() }));
         }
         observer.count(Counter::L1Misses);
         Ok(None)
@@ -257,14 +258,14 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         self.answers.hit(key)
     }
 
-    /// The caller undertakes to start any refresh that it is given.
+    /// The caller must start any refresh that it is given.
     pub(crate) fn look(&self, key: &Key<K>, mode: Mode) -> Look<V> {
         self.answers.look(key.borrowed(), mode, Refresh::IfDue)
     }
 
     /// The job of a refresh that has fallen due, unless its key has a flight already.
     pub(crate) fn refresh_job(&self, key: Key<K>, due: DueRefresh) -> Option<Job<K, V>> {
-        self.filler.refresh(key, due.want, Some(due.born)).1
+        self.filler.refresh(key, due.want, Some(due.ticket)).1
     }
 
     pub(crate) fn call(&self, mode: Mode) -> Call<'_, K, V> {

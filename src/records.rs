@@ -25,7 +25,7 @@ pub(crate) struct RecordMaker<K, V> {
 
 /// Where a new value comes from.
 #[derive(Clone, Copy)]
-pub(crate) enum Made {
+pub(crate) enum NewValue {
     Loaded {
         took: Duration,
     },
@@ -45,11 +45,11 @@ impl<K, V> RecordMaker<K, V> {
         &self,
         key: &K,
         value: Option<V>,
-        made: Made,
+        made: NewValue,
     ) -> Result<Admission<V>, Error> {
         let (ttl, load_time) = match made {
-            Made::Loaded { took } => (None, Some(took)),
-            Made::Set { ttl } => (ttl, None),
+            NewValue::Loaded { took } => (None, Some(took)),
+            NewValue::Set { ttl } => (ttl, None),
         };
         let (now, took) = (self.clock.now(), load_time.unwrap_or_default());
         let record = match value {
@@ -82,7 +82,7 @@ impl<K, V> RecordMaker<K, V> {
         Ok(Admission { load_time, ..self.admission(key, record)? })
     }
 
-    /// The terms on which L1 takes a record, whichever tier it comes from.
+    /// Gives a record its weight and its deadlines in L1, whichever tier it comes from.
     pub(crate) fn admission(&self, key: &K, record: Record<V>) -> Result<Admission<V>, Error> {
         let weight = match (&self.hooks.weigher, &record.content) {
             // Entries of no weight would never be evicted.

@@ -17,7 +17,7 @@ use crate::guard::Guards;
 use crate::lifecycle::Lifecycle;
 use crate::local::Ticket;
 use crate::protocol::{Committed, InvalidationSink, Readiness, Shutdown, Write};
-use crate::records::{Made, RecordMaker};
+use crate::records::{NewValue, RecordMaker};
 use crate::remote::Remote;
 
 pub(crate) struct Writer<K, V> {
@@ -79,7 +79,7 @@ impl<K: AnyKey, V: AnyValue> Writer<K, V> {
 
     pub(crate) fn set(&self, key: K, value: V, ttl: Option<Duration>) -> Write<K, V> {
         let valid = self.guards.validate(&key);
-        match valid.and_then(|()| self.records.make(&key, Some(value), Made::Set { ttl })) {
+        match valid.and_then(|()| self.records.make(&key, Some(value), NewValue::Set { ttl })) {
             Ok(admission) => Write::Set(self.fence.key(key), admission),
             Err(error) => Write::Refused(self.fence.key(key), error),
         }

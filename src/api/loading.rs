@@ -107,8 +107,8 @@ where
         self.0.0.reader.read(key, Mode::Reload, || self.loader()).await
     }
 
-    /// The values of those `keys` that exist. The misses share one exchange with Redis, and one
-    /// call of a batch loader; a single-key loader runs for them concurrently.
+    /// The values of those `keys` that exist. Each `max_batch_size` misses share one exchange with
+    /// Redis, and one call of a batch loader; a single-key loader runs for them concurrently.
     ///
     /// ```
     /// # use std::io;

@@ -1,4 +1,4 @@
-//! The public handles. They are thin, and [`parts`] is the only place that wires a cache together.
+//! The public handles. They are thin, and [`parts`] wires a cache together.
 
 mod builder;
 mod cache;

@@ -73,12 +73,12 @@ impl<K: AnyKey, V: AnyValue> Parts<K, V> {
 
         let capacity = if hooks.weigher.is_some() { Capacity::Weight } else { Capacity::Entries };
         // With no Redis there are no peers, so there is no write that could go unheard.
-        let live_until = if options.redis.has_link() { Time::LONG_AGO } else { Time::NEVER };
-        let l1 = L1::new(capacity(options.max_capacity), options.negative_capacity, live_until);
+        let heard_until = if options.redis.has_link() { Time::LONG_AGO } else { Time::NEVER };
+        let l1 = L1::new(capacity(options.max_capacity), options.negative_capacity, heard_until);
         let l1 = Arc::new(l1);
         let records = Arc::new(RecordMaker::new(hooks, policy.clone(), clock.clone()));
         let (flights, warm) = (Arc::new(KeyFlights::new()), Arc::new(WarmKeys::new()));
-        let watches = Arc::new(Watches::new(live_until));
+        let watches = Arc::new(Watches::new(heard_until));
         let fence = Arc::new(Fence::new(
             l1.clone(),
             flights.clone(),

@@ -1,4 +1,4 @@
-//! The public face of the flight map.
+//! `Singleflight`, which merges concurrent runs of the same work.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::daemon::runtime;
 use crate::error::{Error, catch_panic, catch_panic_async};
 use crate::flight::Flights;
 use crate::inputs::Inputs;
-use crate::origin::{self, Running, Waiters};
+use crate::origin::{self, RunningLoad, Waiters};
 
 /// Merges concurrent runs of the same work, and caches nothing.
 ///
@@ -77,7 +77,7 @@ where
         }
         if let Some(leader) = joined.leader {
             let (work, running) =
-                (catch_panic("the work", work), Running::unlimited(joined.shared));
+                (catch_panic("the work", work), RunningLoad::unlimited(joined.shared));
             let run = async move {
                 let result = catch_panic_async("the work", origin::run_as(&running, work?)).await?;
                 Ok((result, running.take_inputs()))

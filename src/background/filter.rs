@@ -50,7 +50,7 @@ impl<K: AnyKey, V: AnyValue> FilterRebuilder<K, V> {
     /// Only once subscribed, or an announcement could fall between the stream and the subscription.
     fn is_due(&self) -> bool {
         let now = self.clock.now();
-        now < self.l1.live_until() && self.bloom.is_due(now)
+        now < self.l1.heard_until() && self.bloom.is_due(now)
     }
 
     pub(crate) async fn rebuild_now(&self) -> Result<(), Error> {

@@ -21,6 +21,7 @@ const WARMING_RATE: f64 = 1.0;
 const WARNING_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) struct Monitor<K, V> {
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
     pub(crate) name: Arc<str>,
     pub(crate) inspector: Arc<Inspector<K, V>>,
     pub(crate) policy: Arc<Policy>,
@@ -59,18 +60,18 @@ impl<K: AnyKey, V: AnyValue> Monitor<K, V> {
         let watched = self.inspector.hottest(now).take(WATCHED);
         let mut expiring = Vec::new();
         for (key, reads_per_second) in watched.take_while(|(_, rate)| *rate >= WARNING_RATE) {
-            observer.hot_keys.name(&key);
+            observer.hot_keys.remember_key(&key);
             let is_warm = self.warmer.as_ref().is_some_and(|warmer| warmer.keeps(&key));
             let stored = l1.get(key.borrowed(), now);
             let Some(stored) = stored.filter(|it| self.will_expire(it, is_warm, now)) else {
                 continue;
             };
-            if !warned.contains(&stored.born) {
+            if !warned.contains(&stored.ticket) {
                 let expires_in = stored.record.deadlines.fresh_until.since(now);
                 let key = K::clone(&key.value);
                 observer.emit(Event::HotKeyExpiring { key, reads_per_second, expires_in });
             }
-            expiring.push(stored.born);
+            expiring.push(stored.ticket);
         }
         expiring
     }

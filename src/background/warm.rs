@@ -99,7 +99,7 @@ impl<K: AnyKey, V: AnyValue> Warmer<K, V> {
         let (mut started, mut jobs) = (Vec::new(), Vec::new());
         let retry_at = now + self.policy.load_timeout + LONGEST_SLEEP;
         for (key, state) in self.keys.take_due(now, most, retry_at) {
-            let (want, stored) = (Want::Young(state.interval), self.l1.get(key.borrowed(), now));
+            let (want, stored) = (Want::NotDue(state.interval), self.l1.get(key.borrowed(), now));
             let verified = stored.as_ref().filter(|it| it.freshness(now) != Freshness::Unverified);
             match verified.map(|stored| want.met_until(&stored.record.deadlines)) {
                 Some(due) if now < due => {
@@ -108,7 +108,7 @@ impl<K: AnyKey, V: AnyValue> Warmer<K, V> {
                 }
                 _ => {
                     let (receiver, job) =
-                        self.filler.refresh(key.clone(), want, stored.map(|it| it.born));
+                        self.filler.refresh(key.clone(), want, stored.map(|it| it.ticket));
                     jobs.extend(job);
                     started.push((key, state, receiver));
                 }
@@ -132,7 +132,7 @@ impl<K: AnyKey, V: AnyValue> Warmer<K, V> {
             Some(filled) if !filled.overtaken => {
                 self.keys.set_inputs(key, filled.record.provenance.inputs);
                 let deadlines = &filled.record.deadlines;
-                let due = Want::Young(state.interval).met_until(deadlines);
+                let due = Want::NotDue(state.interval).met_until(deadlines);
                 (due.max(deadlines.loaded_at + SHORTEST_INTERVAL), 0)
             }
             Some(_) => (now + refresh_pause(0), 0),

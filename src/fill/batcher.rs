@@ -18,7 +18,7 @@ use crate::remote::ShardId;
 
 /// `None` once the batch is closed.
 type Members<T> = Mutex<Option<Vec<T>>>;
-/// It leads to [`Members`], whose type is erased to keep its bounds off the public handle.
+/// A weak pointer to [`Members`], whose type is erased so that `Cache` needs no extra bounds.
 type OpenBatch = ((Id, ShardId), Weak<dyn Any + Send + Sync>);
 
 #[derive(Default)]

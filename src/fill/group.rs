@@ -1,4 +1,4 @@
-//! The keys that go through a fill together, and how they part ways.
+//! The keys that go through a fill together, and how they are split.
 
 use std::time::Duration;
 

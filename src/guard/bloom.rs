@@ -101,7 +101,7 @@ pub(crate) struct Bloom<K> {
     /// If it is poisoned, every key is let through.
     filters: ShardedLock<Filters>,
     /// How often announcements may have been missed.
-    doubts: AtomicU64,
+    rebuilds_required: AtomicU64,
     rebuilding: tokio::sync::Mutex<()>,
 }
 
@@ -124,7 +124,7 @@ impl Filters {
 #[derive(Clone, Copy)]
 struct Snapshot {
     at: Time,
-    doubts: u64,
+    rebuilds_required: u64,
 }
 
 impl<K> Bloom<K> {
@@ -144,7 +144,7 @@ impl<K> Bloom<K> {
         Ok(Self {
             options,
             filters,
-            doubts: AtomicU64::new(0),
+            rebuilds_required: AtomicU64::new(0),
             rebuilding: tokio::sync::Mutex::new(()),
         })
     }
@@ -175,7 +175,7 @@ impl<K> Bloom<K> {
         let Ok(filters) = self.filters.read() else { return false };
         filters.streamed.as_ref().is_some_and(|(_, snapshot)| {
             now < snapshot.at + age
-                && snapshot.doubts == self.doubts.load(Ordering::SeqCst)
+                && snapshot.rebuilds_required == self.rebuilds_required.load(Ordering::SeqCst)
                 && ask(&filters)
         })
     }
@@ -186,9 +186,9 @@ impl<K> Bloom<K> {
         }
     }
 
-    /// Announcements may have been missed, so the filter stands aside until it is rebuilt.
-    pub(crate) fn doubt(&self) {
-        self.doubts.fetch_add(1, Ordering::SeqCst);
+    /// Announcements may have been missed, so the filter lets every key through until it is rebuilt.
+    pub(crate) fn require_rebuild(&self) {
+        self.rebuilds_required.fetch_add(1, Ordering::SeqCst);
     }
 
     /// One rebuild runs at a time, and holds this.
@@ -202,7 +202,8 @@ impl<K> Bloom<K> {
         now: Time,
         hash: impl Fn(&K) -> KeyHash,
     ) -> Result<(), Error> {
-        let snapshot = Snapshot { at: now, doubts: self.doubts.load(Ordering::SeqCst) };
+        let snapshot =
+            Snapshot { at: now, rebuilds_required: self.rebuilds_required.load(Ordering::SeqCst) };
         let (began, streamed) = (Time::now(), self.options.empty());
         let stream = async {
             let mut chunks = (self.options.source)().map_ok(|key| hash(&key)).ready_chunks(1024);
@@ -274,7 +275,7 @@ mod tests {
             for _ in 0..60 {
                 match random.u8(..8) {
                     0 => {
-                        bloom.doubt();
+                        bloom.require_rebuild();
                         trusted_until = Time::LONG_AGO;
                     }
                     1 | 2 => now = now + MAX_AGE.mul_f64(random.f64()),

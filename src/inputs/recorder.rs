@@ -128,7 +128,7 @@ mod tests {
     use super::*;
 
     /// A value, with the subjects that it depends on and whether one has been written since.
-    struct Built {
+    struct Dependant {
         inputs: Arc<Inputs>,
         subjects: Vec<Subject>,
         written: bool,
@@ -142,7 +142,8 @@ mod tests {
     fn a_value_is_invalid_exactly_when_something_beneath_it_was_written() {
         for seed in 0..100 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (cache, mut values) = (Arc::new(Watches::new(Time::NEVER)), Vec::<Built>::new());
+            let (cache, mut values) =
+                (Arc::new(Watches::new(Time::NEVER)), Vec::<Dependant>::new());
             // Rare writes let a watch gather more dependants than are marked one by one.
             let writes_in_100 = random.u8(1..30);
             for _ in 0..400 {
@@ -161,7 +162,11 @@ mod tests {
                         subjects.extend(&below.subjects);
                         written = below.written;
                     }
-                    values.push(Built { inputs: recorder.finish(1).unwrap(), subjects, written });
+                    values.push(Dependant {
+                        inputs: recorder.finish(1).unwrap(),
+                        subjects,
+                        written,
+                    });
                 }
                 for value in values.iter().filter(|_| random.bool()) {
                     let invalid = value.inputs.validity() == Validity::Invalidated;

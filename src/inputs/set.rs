@@ -65,7 +65,7 @@ impl Inputs {
 
     /// A value is only as fresh as all that it was built from.
     #[inline]
-    pub(crate) fn weaken(&self, evidence: Evidence, now: Time) -> Evidence {
+    pub(crate) fn combine_evidence(&self, evidence: Evidence, now: Time) -> Evidence {
         // Liveness is read first: a new link records its gap before it says that it is live.
         let mut heard_until = self.heard_until.get();
         if now >= heard_until {

@@ -26,12 +26,12 @@ pub(super) struct Entry<V> {
     failures: AtomicU8,
     load_micros: Option<NonZeroU32>,
     /// Its ticket's number, which no other entry has.
-    pub(super) born: Seq,
+    pub(super) ticket: Seq,
     pub(super) deadlines: Deadlines,
 }
 
 impl<V> Entry<V> {
-    pub(super) fn new(admission: &Admission<V>, born: Seq) -> Self {
+    pub(super) fn new(admission: &Admission<V>, ticket: Seq) -> Self {
         let Record { content, deadlines, provenance } = &admission.record;
         let refresh_due = match admission.failures {
             0 => admission.refresh_due,
@@ -41,14 +41,14 @@ impl<V> Entry<V> {
             content: content.clone(),
             hit_until: admission.hit_until,
             refresh_due: AtomicTime::new(refresh_due),
-            checked: AtomicU64::new(born.0),
+            checked: AtomicU64::new(ticket.0),
             provenance: provenance.clone(),
             reported: AtomicU16::new(0),
             failures: AtomicU8::new(admission.failures),
             load_micros: admission.load_time.map(|took| {
                 NonZeroU32::MIN.saturating_add(took.as_micros().try_into().unwrap_or(u32::MAX))
             }),
-            born,
+            ticket,
             deadlines: *deadlines,
         }
     }
@@ -61,7 +61,7 @@ impl<V> Entry<V> {
                 deadlines: self.deadlines,
                 provenance: self.provenance.clone(),
             },
-            born: self.born,
+            ticket: self.ticket,
             hit_until: self.hit_until,
             load_time: micros.map(Duration::from_micros),
             failures: self.failures.load(Ordering::Relaxed),

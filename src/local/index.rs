@@ -156,7 +156,7 @@ where
                 if let Some((held, old)) = other {
                     self.remove(held.handle, old);
                 }
-                (Handle { hash: key.hash, number: entry.born }, false)
+                (Handle { hash: key.hash, number: entry.ticket }, false)
             }
         };
         // The index comes first, since moka may reject the handle and notify at once.

@@ -29,8 +29,8 @@ pub(crate) struct L1<K, V> {
     hasher: RandomState,
     index: Index<K, V>,
     /// Until when every notice is known to arrive. Readers check it, so a stalled link fails safe.
-    live_until: AtomicTime,
-    live_by_key: CachePadded<RwLock<Option<HeardUntil<K>>>>,
+    heard_until: AtomicTime,
+    heard_by_key: CachePadded<RwLock<Option<HeardUntil<K>>>>,
     ledger: Ledger,
     tickets: Tickets,
     /// The [`Seq`] at which the last whole sweep began.
@@ -39,12 +39,12 @@ pub(crate) struct L1<K, V> {
 }
 
 impl<K: AnyKey, V: AnyValue> L1<K, V> {
-    pub(crate) fn new(capacity: Capacity, max_absences: u64, live_until: Time) -> Self {
+    pub(crate) fn new(capacity: Capacity, max_absences: u64, heard_until: Time) -> Self {
         Self {
             hasher: RandomState::default(),
             index: Index::new(capacity, max_absences),
-            live_until: AtomicTime::new(live_until),
-            live_by_key: CachePadded::default(),
+            heard_until: AtomicTime::new(heard_until),
+            heard_by_key: CachePadded::default(),
             ledger: Ledger::default(),
             tickets: Tickets::new(),
             swept: AtomicU64::new(0),
@@ -86,7 +86,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     {
         self.index.find(key, Some(now), |_, entry| {
             // Liveness is read first: a new link records its gap before it says that it is live.
-            let heard_until = self.live_until.get();
+            let heard_until = self.heard_until.get();
             let evidence = with_inputs(self.validity(entry), heard_until, &entry.provenance, now);
             let until = entry.hit_until.min(entry.refresh_due.get());
             (freshness(until, evidence, now) == Freshness::Fresh).then(|| entry.content.clone())
@@ -100,7 +100,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         Q: Eq + ?Sized,
     {
         self.index.find(key, None, |key, entry| {
-            let heard_until = self.heard_until(key, now);
+            let heard_until = self.key_heard_until(key, now);
             let evidence = with_inputs(self.validity(entry), heard_until, &entry.provenance, now);
             (evidence.validity != Validity::Invalidated).then(|| entry.snapshot(evidence))
         })
@@ -108,7 +108,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
 
     /// The evidence for a record that is not in L1, and was obtained under this ticket number.
     pub(crate) fn evidence(&self, key: &K, record: &Record<V>, ticket: Seq, now: Time) -> Evidence {
-        let heard_until = self.heard_until(key, now);
+        let heard_until = self.key_heard_until(key, now);
         let validity = self.validity_since(ticket, tags_of(&record.content));
         with_inputs(validity, heard_until, &record.provenance, now)
     }
@@ -120,12 +120,12 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
 
     /// Whether the key's entry is still the one that was stored under this ticket number.
     pub(crate) fn holds(&self, key: &Key<K>, ticket: Seq) -> bool {
-        self.index.find(key.borrowed(), None, |_, entry| Some(entry.born)) == Some(ticket)
+        self.index.find(key.borrowed(), None, |_, entry| Some(entry.ticket)) == Some(ticket)
     }
 
-    fn heard_until(&self, key: &K, now: Time) -> Time {
-        let everywhere = self.live_until.get();
-        let by_key = (now >= everywhere).then(|| self.live_by_key.read().clone()).flatten();
+    fn key_heard_until(&self, key: &K, now: Time) -> Time {
+        let everywhere = self.heard_until.get();
+        let by_key = (now >= everywhere).then(|| self.heard_by_key.read().clone()).flatten();
         by_key.map_or(everywhere, |heard_until| heard_until(key))
     }
 
@@ -149,13 +149,13 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     }
 
     /// Until when a write to any key would be heard.
-    pub(crate) fn live_until(&self) -> Time {
-        self.live_until.get()
+    pub(crate) fn heard_until(&self) -> Time {
+        self.heard_until.get()
     }
 
     pub(crate) fn set_liveness(&self, liveness: Liveness<K>) {
-        *self.live_by_key.write() = liveness.by_key;
-        self.live_until.set(liveness.everywhere);
+        *self.heard_by_key.write() = liveness.by_key;
+        self.heard_until.set(liveness.everywhere);
     }
 
     /// True for one caller each time that a refresh of the key's entry falls due.
@@ -212,10 +212,10 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         if !lock.is_valid(ticket) || self.is_overtaken(ticket, &admission.record) {
             return false;
         }
-        let born = ticket.issued();
-        let newer = |_: &K, held: &Entry<V>| (held.born > born).then_some(());
+        let number = ticket.issued();
+        let newer = |_: &K, held: &Entry<V>| (held.ticket > number).then_some(());
         if self.index.find(key.borrowed(), None, newer).is_none() {
-            self.put(key, admission, born);
+            self.put(key, admission, number);
         }
         true
     }
@@ -224,22 +224,22 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     /// A `set` that had no wait in which to be overtaken needs no ticket.
     pub(crate) fn overwrite(&self, key: &Key<K>, ticket: Option<&Ticket>, value: &Admission<V>) {
         let mut lock = self.tickets.lock(key.hash);
-        let born = match ticket {
+        let number = match ticket {
             Some(ticket) => lock.is_valid(ticket).then(|| ticket.issued()),
             None => Some(self.ledger.next()),
         };
         lock.revoke();
-        match born {
-            Some(born) => self.put(key, value, born),
+        match number {
+            Some(number) => self.put(key, value, number),
             None => self.index.remove_if(key.borrowed(), |_| true),
         }
     }
 
-    fn put(&self, key: &Key<K>, admission: &Admission<V>, born: Seq) {
+    fn put(&self, key: &Key<K>, admission: &Admission<V>, number: Seq) {
         if admission.record.deadlines.span().is_zero() {
             self.index.remove_if(key.borrowed(), |_| true);
         } else {
-            self.index.insert(key, Entry::new(admission, born), admission.weight);
+            self.index.insert(key, Entry::new(admission, number), admission.weight);
         }
     }
 
@@ -252,7 +252,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     /// Removes the key's entry if it is from before this ticket.
     pub(crate) fn discard_older(&self, key: &Key<K>, ticket: &Ticket) {
         let _lock = self.tickets.lock(key.hash);
-        self.index.remove_if(key.borrowed(), |entry| entry.born < ticket.issued());
+        self.index.remove_if(key.borrowed(), |entry| entry.ticket < ticket.issued());
     }
 
     pub(crate) fn invalidate_tag(&self, tag: &str) {
@@ -311,7 +311,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
 #[inline]
 fn with_inputs(own: Validity, heard_until: Time, provenance: &Provenance, now: Time) -> Evidence {
     let evidence = Evidence::new(own, heard_until);
-    provenance.inputs.as_ref().map_or(evidence, |inputs| inputs.weaken(evidence, now))
+    provenance.inputs.as_ref().map_or(evidence, |inputs| inputs.combine_evidence(evidence, now))
 }
 
 fn is_invalid(own: Validity, provenance: &Provenance) -> bool {

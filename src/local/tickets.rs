@@ -1,7 +1,7 @@
 //! Fencing by key: a value enters L1 only if its key was not invalidated since its ticket.
 //!
 //! A write revokes the key's outstanding tickets, and leaves nothing behind if there are none.
-//! Every change to a key's entry happens under its [`KeyLock`], so a check and a store are one step.
+//! Every change to a key's entry but its eviction happens under its [`KeyLock`], so a check and a store are one step.
 //! Keys are told apart by their 64-bit hash: a collision only makes a fill go round again.
 
 use std::collections::hash_map::Entry;

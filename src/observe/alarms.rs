@@ -13,15 +13,15 @@ const ADAPTATION: f64 = 0.2;
 
 #[derive(Default)]
 pub(crate) struct Alarms {
-    absent: Usual,
-    expired: Usual,
+    absent: RunningMean,
+    expired: RunningMean,
 }
 
 /// A running mean of one count.
 #[derive(Default)]
-struct Usual(f64);
+struct RunningMean(f64);
 
-impl Usual {
+impl RunningMean {
     fn is_exceeded_by(&mut self, count: u64) -> bool {
         let exceeded = count >= MIN_KEYS && count as f64 > RISE * self.0;
         self.0 += ADAPTATION * (count as f64 - self.0);

@@ -127,7 +127,7 @@ impl<K> HotKeyTracker<K> {
     }
 
     /// Keeps the key itself, so that it stays in the list while it is out of L1.
-    pub(crate) fn name(&self, key: &Key<K>) {
+    pub(crate) fn remember_key(&self, key: &Key<K>) {
         if let Some(tally) = self.table.lock().keys.get_mut(&key.hash) {
             tally.name.get_or_insert_with(|| key.value.clone());
         }

@@ -99,9 +99,9 @@ counters! {
     merged_callers: MergedCallers,
     /// Fills that began because an entry in L1 had expired.
     expired_fills: ExpiredFills,
-    /// Fills that took a value or an absence from Redis.
+    /// Fills and `get_cached` calls that took a value or an absence from Redis.
     l2_hits: L2Hits,
-    /// Fills that found nothing usable in Redis. A Redis failure is not a miss.
+    /// Those that found nothing usable in Redis. A Redis failure is not a miss.
     l2_misses: L2Misses,
     /// Background fills that were started: ahead of expiry, behind a stale value, or to keep warm.
     refreshes: Refreshes,
@@ -125,7 +125,7 @@ counters! {
     lease_waits: LeaseWaits,
     /// Leases that were found gone on renewal: invalidated, lapsed or taken over.
     leases_lost: LeasesLost,
-    /// Loaded values that were kept in neither tier, because an invalidation overtook them.
+    /// Loaded values that were kept in neither tier, because a write overtook them or the lease lapsed.
     refused_commits: RefusedCommits,
     /// Stale answers within `stale_while_revalidate`.
     stale_revalidating: StaleRevalidating,

@@ -15,14 +15,14 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::call::{Built, Origin};
+use super::call::{Origin, WithInputs};
 use super::permits::Permit;
 use super::waiters::Waiters;
 use crate::error::{BoxError, Error};
 
 type BatchFn<K, V> =
     dyn Fn(Vec<K>) -> BoxFuture<'static, Result<HashMap<K, V>, BoxError>> + Send + Sync;
-type Values<V> = Result<Built<Vec<Option<V>>>, Error>;
+type Values<V> = Result<WithInputs<Vec<Option<V>>>, Error>;
 
 pub(crate) struct BatchLoader<K, V> {
     loader: Box<BatchFn<K, V>>,

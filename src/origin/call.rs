@@ -14,7 +14,7 @@ use super::load_time::LoadTimeEstimate;
 use super::permits::{OriginLimit, Permit};
 use super::retry::Retry;
 use super::scope::run_as;
-use super::waiters::{Admitted, Running, Upstream, Waiters};
+use super::waiters::{Admitted, RunningLoad, Waiters, WaitingLoaders};
 use crate::clock::{Clock, Time, deadline_after};
 use crate::error::{BoxError, Error, ErrorKind, catch_panic_async};
 use crate::inputs::Inputs;
@@ -23,7 +23,7 @@ use crate::observe::{BreakerState, Counter, Event, Observer, Stats};
 const LONG_BATCH_LOAD: Duration = Duration::from_millis(500);
 
 /// What a loader gave, and what it read from caches on the way.
-pub(crate) type Built<T> = (T, Option<Arc<Inputs>>);
+pub(crate) type WithInputs<T> = (T, Option<Arc<Inputs>>);
 
 pub(crate) struct Origin<K> {
     limit: OriginLimit,
@@ -135,9 +135,9 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
     fn is_awaited_by(
         &self,
         flights: &[Arc<Waiters>],
-        is_it: fn(&Running, &Admitted) -> bool,
+        is_it: fn(&RunningLoad, &Admitted) -> bool,
     ) -> bool {
-        Upstream::of(flights).loaders.iter().any(|loader| {
+        WaitingLoaders::of(flights).loaders.iter().any(|loader| {
             loader.admitted.as_ref().is_some_and(|it| it.origin == self.id() && is_it(loader, it))
         })
     }
@@ -151,7 +151,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         flights: &[Arc<Waiters>],
         deadline: Instant,
         load: impl Future<Output = Result<T, BoxError>>,
-    ) -> Result<Built<T>, Error> {
+    ) -> Result<WithInputs<T>, Error> {
         let running = self.begin(None, flights, deadline).await?;
         self.run(running, deadline, load).await
     }
@@ -164,7 +164,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         flights: &[Arc<Waiters>],
         deadline: Instant,
         load: impl Fn() -> F,
-    ) -> Result<Built<T>, Error> {
+    ) -> Result<WithInputs<T>, Error> {
         // Boxed, so that the task of a load with no retries stays small.
         let mut retry = self.retry.as_ref().map(|retry| (retry, Box::new(retry.delays.build())));
         let mut running = self.begin(permit, flights, deadline).await?;
@@ -190,7 +190,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         permit: Option<Permit>,
         flights: &[Arc<Waiters>],
         deadline: Instant,
-    ) -> Result<Arc<Running>, Error> {
+    ) -> Result<Arc<RunningLoad>, Error> {
         let permit = match permit {
             Some(permit) => permit,
             None => self.admit(flights, deadline).await?,
@@ -201,7 +201,7 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
             .unwrap_or(Some(Pass::Ordinary))
             .or_else(|| self.probe_waits_for(flights).then_some(Pass::Ordinary))
             .ok_or_else(|| self.circuit_open())?;
-        Ok(Running::new(
+        Ok(RunningLoad::new(
             flights,
             Some(Admitted { origin: self.id(), permit, pass, at: Time::now() }),
         ))
@@ -209,10 +209,10 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
 
     async fn run<T>(
         &self,
-        running: Arc<Running>,
+        running: Arc<RunningLoad>,
         deadline: Instant,
         load: impl Future<Output = Result<T, BoxError>>,
-    ) -> Result<Built<T>, Error> {
+    ) -> Result<WithInputs<T>, Error> {
         let (pass, started) = running
             .admitted
             .as_ref()

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use super::permits::{OriginLimit, Permit, Priority};
-use super::waiters::{Upstream, Waiters};
+use super::waiters::{Waiters, WaitingLoaders};
 use crate::error::Error;
 
 /// A permit for a load that serves these flights.
@@ -23,8 +23,8 @@ pub(super) async fn acquire(
     };
     let mut queued = limit.enqueue(priority());
     loop {
-        let upstream = Upstream::of(flights);
-        let changed = upstream.changed();
+        let waiting = WaitingLoaders::of(flights);
+        let changed = waiting.changed();
         // Read after `changed` is set up, so that a caller who joins in between is not missed.
         if queued.priority() != priority() {
             if let Ok(permit) = queued.turn.try_recv() {
@@ -33,7 +33,7 @@ pub(super) async fn acquire(
             drop(queued);
             queued = limit.enqueue(priority());
         }
-        let mut loans: FuturesUnordered<_> = (upstream.loaders.into_iter())
+        let mut loans: FuturesUnordered<_> = (waiting.loaders.into_iter())
             .filter(|loader| loader.admitted.as_ref().is_some_and(|it| limit.issued(&it.permit)))
             .map(|loader| async { Some((loader.loan.clone().acquire_owned().await.ok()?, loader)) })
             .collect();

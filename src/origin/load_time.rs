@@ -26,7 +26,8 @@ impl LoadTimeEstimate {
         *mean = Some(mean.map_or(took, |mean| mean - mean / SMOOTHING + took / SMOOTHING));
     }
 
-    /// Half of the load timeout is always enough, so that a slow spell cannot shut the queue.
+    /// It never asks for more than half the load timeout, or a slow period would block every queued
+    /// load.
     pub(super) fn allows(&self, time_left: Duration) -> bool {
         let mean = self.mean.lock().unwrap_or_default();
         time_left > mean.saturating_mul(2).min(self.load_timeout / 2)

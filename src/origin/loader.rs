@@ -7,7 +7,7 @@ use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
 
 use super::batch::BatchLoader;
-use super::call::{Built, Origin};
+use super::call::{Origin, WithInputs};
 use super::waiters::Waiters;
 use crate::entry::{AnyKey, AnyValue};
 use crate::error::{BoxError, Error};
@@ -54,7 +54,7 @@ impl<K: AnyKey, V: AnyValue> Loader<K, V> {
         origin: &Arc<Origin<K>>,
         (keys, flights): (Vec<Arc<K>>, Vec<Arc<Waiters>>),
         deadline: Instant,
-    ) -> Result<Built<Vec<Option<V>>>, Error> {
+    ) -> Result<WithInputs<Vec<Option<V>>>, Error> {
         let one = |(value, inputs)| (vec![value], inputs);
         match self {
             Self::Once(load) => origin.call_once(&flights, deadline, load).await.map(one),

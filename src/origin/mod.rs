@@ -20,4 +20,4 @@ pub use self::permits::OriginLimit;
 pub use self::retry::Retry;
 pub(crate) use self::scope::{join, recording_load, run_as};
 pub use self::scope::{tracked, untracked};
-pub(crate) use self::waiters::{NestedWait, Running, Waiters};
+pub(crate) use self::waiters::{NestedWait, RunningLoad, Waiters};

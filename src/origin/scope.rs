@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
-use super::waiters::{Conflict, NestedWait, Running, Waiters};
+use super::waiters::{Conflict, NestedWait, RunningLoad, Waiters};
 use crate::error::{Error, ErrorKind};
 use crate::flight::{Flights, Joined};
 
@@ -17,13 +17,13 @@ tokio::task_local! {
 #[derive(Clone, Default)]
 struct Scope {
     /// Weak, so that a task which outlives the loader does not keep its permit.
-    load: Weak<Running>,
+    load: Weak<RunningLoad>,
     records_inputs: bool,
 }
 
 /// Runs `work` as this load.
 pub(crate) fn run_as<F: Future>(
-    load: &Arc<Running>,
+    load: &Arc<RunningLoad>,
     work: F,
 ) -> impl Future<Output = F::Output> + use<F> {
     SCOPE.scope(Scope { load: Arc::downgrade(load), records_inputs: true }, work)
@@ -31,7 +31,7 @@ pub(crate) fn run_as<F: Future>(
 
 /// The load that a read in this task is an input of.
 #[inline]
-pub(crate) fn recording_load() -> Option<Arc<Running>> {
+pub(crate) fn recording_load() -> Option<Arc<RunningLoad>> {
     SCOPE.try_with(|scope| scope.records_inputs.then(|| scope.load.upgrade())).ok()??
 }
 

@@ -23,7 +23,7 @@ use crate::inputs::{Inputs, Recorder};
 pub(crate) struct Waiters {
     callers: AtomicU64,
     /// Those callers that are loaders themselves.
-    loaders: Mutex<Vec<Arc<Running>>>,
+    loaders: Mutex<Vec<Arc<RunningLoad>>>,
     /// How often a first caller or another loader has joined.
     changes: AtomicU64,
     changed: Notify,
@@ -36,7 +36,7 @@ pub(crate) struct Waiters {
 }
 
 /// A loader, or a `Singleflight`'s work, that is being polled.
-pub(crate) struct Running {
+pub(crate) struct RunningLoad {
     pub(super) admitted: Option<Admitted>,
     /// Held by the one load that has borrowed the permit.
     pub(super) loan: LazyLock<Arc<Semaphore>>,
@@ -55,8 +55,8 @@ pub(super) struct Admitted {
 }
 
 /// The loaders that wait for some flights, directly or through other flights.
-pub(super) struct Upstream {
-    pub(super) loaders: Vec<Arc<Running>>,
+pub(super) struct WaitingLoaders {
+    pub(super) loaders: Vec<Arc<RunningLoad>>,
     /// Those flights and the loaders' own, each with its count of changes from before it was read.
     flights: Vec<(Arc<Waiters>, u64)>,
 }
@@ -64,7 +64,7 @@ pub(super) struct Upstream {
 /// One loader's wait for a flight: an edge of the graph, until it is dropped.
 pub(crate) struct NestedWait {
     waiters: Arc<Waiters>,
-    loader: Arc<Running>,
+    loader: Arc<RunningLoad>,
 }
 
 /// Why a loader must not wait for a flight: the flight is waiting for that loader.
@@ -74,7 +74,7 @@ pub(super) enum Conflict {
     SharedBatch,
 }
 
-impl Running {
+impl RunningLoad {
     pub(super) fn new(serves: &[Arc<Waiters>], admitted: Option<Admitted>) -> Arc<Self> {
         let loan = LazyLock::new((|| Arc::new(Semaphore::new(1))) as fn() -> _);
         Arc::new(Self { admitted, loan, serves: serves.to_vec(), inputs: Mutex::default() })
@@ -116,7 +116,7 @@ impl Waiters {
     /// Counts a caller, who may be a `loader`, and who `leads` the flight if it has just made it.
     pub(super) fn add_caller(
         self: &Arc<Self>,
-        loader: Option<&Arc<Running>>,
+        loader: Option<&Arc<RunningLoad>>,
         leads: bool,
     ) -> Result<Option<NestedWait>, Conflict> {
         let first = self.callers.fetch_add(1, Ordering::AcqRel) == 0;
@@ -125,8 +125,8 @@ impl Waiters {
         if let Some(loader) = loader {
             // The edge goes in first, so that of two loaders that close a cycle, one sees it.
             self.loaders.lock().push(loader.clone());
-            let reaches_self = |through: fn(&Running) -> bool| {
-                through(loader) && Upstream::through(&loader.serves, through).includes(self)
+            let reaches_self = |through: fn(&RunningLoad) -> bool| {
+                through(loader) && WaitingLoaders::through(&loader.serves, through).includes(self)
             };
             if leads {
                 self.depth.store(loader.depth(), Ordering::Relaxed);
@@ -172,13 +172,13 @@ impl Waiters {
     }
 }
 
-impl Upstream {
+impl WaitingLoaders {
     pub(super) fn of(flights: &[Arc<Waiters>]) -> Self {
         Self::through(flights, |_| true)
     }
 
     /// Follows only the loaders that `follows` accepts.
-    fn through(flights: &[Arc<Waiters>], follows: fn(&Running) -> bool) -> Self {
+    fn through(flights: &[Arc<Waiters>], follows: fn(&RunningLoad) -> bool) -> Self {
         let mut found = Self { loaders: Vec::new(), flights: Vec::new() };
         let (mut unvisited, mut seen) = (flights.to_vec(), HashSet::default());
         while let Some(waiters) = unvisited.pop() {

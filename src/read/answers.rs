@@ -14,7 +14,7 @@ use crate::freshness::{Evidence, Freshness, freshness};
 use crate::job::Filled;
 use crate::local::L1;
 use crate::observe::{Counter, Observer};
-use crate::origin::Running;
+use crate::origin::RunningLoad;
 use crate::plan::{Plan, Refresh, Staleness, Stored, Tolerance, plan};
 use crate::policy::Policy;
 
@@ -30,7 +30,7 @@ pub(crate) enum Mode {
 
 impl Mode {
     /// The mode of a read that this load makes.
-    pub(crate) fn within(self, load: &Running) -> Self {
+    pub(crate) fn within(self, load: &RunningLoad) -> Self {
         if self == Self::Normal && load.is_strict() { Self::Strict } else { self }
     }
 }
@@ -51,14 +51,14 @@ pub(crate) enum Look<V> {
 
 /// An entry that this caller is the one to refresh.
 pub(crate) struct DueRefresh {
-    pub(crate) born: Seq,
+    pub(crate) ticket: Seq,
     pub(crate) want: Want,
 }
 
 /// The entry that a read could not use.
 #[derive(Clone, Copy)]
 pub(crate) struct Unusable {
-    pub(super) born: Seq,
+    pub(super) ticket: Seq,
     pub(super) has_value: bool,
 }
 
@@ -79,8 +79,7 @@ pub(crate) struct Served<V> {
 
 impl<V> Served<V> {
     fn from_l1(stored: Stored<V>, label: Label) -> Self {
-        let Stored { record: Record { content, provenance, .. }, born: ticket, evidence, .. } =
-            stored;
+        let Stored { record: Record { content, provenance, .. }, ticket, evidence, .. } = stored;
         let (source, proven_until) = (Source::L1, evidence.heard_until);
         Self { content, source, label, provenance, ticket, overtaken: false, proven_until }
     }
@@ -109,7 +108,8 @@ fn hit_counter<V>(content: &Content<V>) -> Counter {
 }
 
 impl<K: AnyKey, V: AnyValue> Answers<K, V> {
-    /// The path that nearly every read takes. It allocates nothing and takes no lock.
+    /// The path that nearly every read takes. It allocates nothing and waits for no lock, unless the
+    /// ledger has an event that the entry has not been checked against.
     #[inline]
     pub(super) fn hit<Q>(&self, key: KeyRef<'_, Q>) -> Option<Option<Cached<V>>>
     where
@@ -134,7 +134,7 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         }
     }
 
-    /// With [`Refresh::IfDue`], the caller undertakes to start any refresh that it is given.
+    /// With [`Refresh::IfDue`], the caller must start any refresh that it is given.
     pub(super) fn look<Q>(&self, key: KeyRef<'_, Q>, mode: Mode, refresh: Refresh) -> Look<V>
     where
         K: Borrow<Q>,
@@ -149,12 +149,12 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
             Plan::Retry if !claim_refresh() => (Some(Staleness::OriginFailed), Refresh::No),
             Plan::Serve(_) | Plan::Retry | Plan::Fill => {
                 let has_value = stored.record.content.is_some();
-                return Look::Miss(Some(Unusable { born: stored.born, has_value }));
+                return Look::Miss(Some(Unusable { ticket: stored.ticket, has_value }));
             }
         };
         let want =
-            if stored.is_expired(now) { Want::Revalidation } else { Want::Young(Duration::MAX) };
-        let due = DueRefresh { born: stored.born, want };
+            if stored.is_expired(now) { Want::Revalidation } else { Want::NotDue(Duration::MAX) };
+        let due = DueRefresh { ticket: stored.ticket, want };
         let due = (refresh == Refresh::IfDue && claim_refresh()).then_some(due);
         Look::Answer(self.serve(stored, staleness), due)
     }
@@ -198,7 +198,8 @@ impl<K: AnyKey, V: AnyValue> Answers<K, V> {
         if self.tolerance(mode) == Tolerance::FreshOnly || !stored.may_stand_in(&self.policy, now) {
             return None;
         }
-        let evidence = Evidence { obtained_during_call: stored.born > arrived, ..stored.evidence };
+        let evidence =
+            Evidence { obtained_during_call: stored.ticket > arrived, ..stored.evidence };
         Some(match freshness(stored.hit_until, evidence, now) {
             Freshness::Fresh => Served::from_l1(stored, Label::Fresh),
             _ => self.serve(stored, Some(why)),

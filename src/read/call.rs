@@ -1,4 +1,4 @@
-//! A call that missed: its deadlines, its wait for a flight, and which results will do for it.
+//! A call that missed: its deadlines, its wait for a flight, and which results it accepts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,7 +70,7 @@ impl<'a, K: AnyKey, V: AnyValue> Call<'a, K, V> {
         Ok((Waiter { receiver, waiters, leads: job.is_some(), _nested }, job))
     }
 
-    /// Waits for the flight. `None` means that it died, or that its result will not do.
+    /// Waits for the flight. `None` means that it died, or that its result is not acceptable.
     pub(super) async fn wait(
         &self,
         key: &Key<K>,

@@ -9,7 +9,7 @@ use crate::freshness::Validity;
 use crate::guard::Guards;
 use crate::inputs::{Watch, Watches};
 use crate::local::L1;
-use crate::origin::Running;
+use crate::origin::RunningLoad;
 use crate::remote::Remote;
 
 /// Records one cache's part in other loads.
@@ -22,14 +22,14 @@ pub(crate) struct InputTracker<K, V> {
 
 /// A read that has begun. If it is dropped, the loader has seen nothing, and nothing is recorded.
 pub(crate) struct InputRead {
-    load: Arc<Running>,
+    load: Arc<RunningLoad>,
     watch: Arc<Watch>,
     began: Seq,
 }
 
 impl<K: AnyKey, V: AnyValue> InputTracker<K, V> {
     /// Called before the key is read, so that no write to it can go unnoticed.
-    pub(crate) fn begin(&self, load: Arc<Running>, key: &Key<K>) -> InputRead {
+    pub(crate) fn begin(&self, load: Arc<RunningLoad>, key: &Key<K>) -> InputRead {
         let watch = load.inputs().watch_key(&self.watches, key.hash.0);
         InputRead { load, watch, began: self.l1.sequence() }
     }

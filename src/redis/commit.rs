@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::envelope::{Contents, Token};
+use super::envelope::{Token, ValueDigest};
 use super::keys::Address;
 use super::lease::Lease;
 use super::link::{Command, Fault, Reply};
@@ -15,7 +15,7 @@ use super::namespace::Namespace;
 use super::notice::Topic;
 use super::replay::{Mark, ReplayLog, Target};
 use super::scripts;
-use super::store::Store;
+use super::value_args::ValueArgs;
 use super::values::Packed;
 use crate::entry::Want;
 use crate::protocol::Committed;
@@ -43,14 +43,14 @@ pub(super) struct Committer {
     pub(super) namespace: Arc<Namespace>,
     pub(super) metadata: Arc<Metadata>,
     pub(super) log: Arc<Mutex<ReplayLog>>,
-    pub(super) store: Arc<Store>,
+    pub(super) value_args: Arc<ValueArgs>,
 }
 
 impl<'a> Commit<'a> {
     /// `old` is the value that the lease has left readable.
     pub(super) fn new(
         address: &'a Address,
-        (lease, old): (Lease, Option<Contents>),
+        (lease, old): (Lease, Option<ValueDigest>),
         mut value: Option<Packed>,
         want: Want,
     ) -> Self {
@@ -109,10 +109,10 @@ impl Committer {
         match (value, self.namespace.link.offset(&address.0)) {
             (Some(value), Ok(offset)) if *kind == Kind::Unchanged => {
                 let refresh = begin(&scripts::REFRESH, Topic::Wake(suffix));
-                self.store.add_stamps(refresh, value, lease.metadata, offset)
+                self.value_args.add_stamps(refresh, value, lease.metadata, offset)
             }
             (Some(value), Ok(offset)) => {
-                self.store.add_value(commit(), value, lease.metadata, offset)
+                self.value_args.add_value(commit(), value, lease.metadata, offset)
             }
             _ => commit(),
         }

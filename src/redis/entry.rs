@@ -1,6 +1,6 @@
 //! One key's entry in Redis, as a fill knows it from one step to the next.
 
-use super::envelope::Contents;
+use super::envelope::ValueDigest;
 use super::keys::Address;
 use super::lease::Lease;
 use super::waiting::Holder;
@@ -14,7 +14,7 @@ pub(crate) struct RedisEntry {
     pub(super) address: Address,
     pub(super) lease: Option<Lease>,
     /// The value that the lease has left readable.
-    pub(super) old_value: Option<Contents>,
+    pub(super) old_value: Option<ValueDigest>,
     /// The peer's lease that the last claim found.
     pub(super) holder: Option<Holder>,
     fruitless_leases: u8,

@@ -65,7 +65,7 @@ pub(crate) struct MetadataVersion {
     pub(super) counter: TagCounter,
 }
 
-/// Who can read a payload. Where two differ, the greater keeps the entry.
+/// The schema version and the codec. An instance never overwrites an entry with a greater one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Version {
     pub(super) schema: u32,
@@ -111,7 +111,7 @@ pub(super) struct Stamp {
 
 /// Enough of a stored value to tell whether a new one is equal to it.
 #[derive(Clone, Copy)]
-pub(super) struct Contents {
+pub(super) struct ValueDigest {
     pub(super) fill: Token,
     pub(super) digest: u64,
 }
@@ -209,10 +209,10 @@ impl<'a> Body<'a> {
         }
     }
 
-    pub(super) fn contents(&self) -> Contents {
+    pub(super) fn contents(&self) -> ValueDigest {
         let Self { fill, kind, version, tags, payload, inputs, .. } = self;
         let digest = FixedState::default().hash_one((kind, version, tags, payload, inputs));
-        Contents { fill: *fill, digest }
+        ValueDigest { fill: *fill, digest }
     }
 
     fn parse(fill: Token, mut rest: &'a [u8]) -> Option<Self> {
@@ -354,7 +354,7 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn there_is_a_most_to_the_tags() {
+    fn too_many_tags_are_refused() {
         for (count, readable) in [(MAX_TAGS, true), (MAX_TAGS + 1, false)] {
             let body = sample().body.map(|body| Body { tags: vec![""; count], ..body });
             assert_eq!(Envelope::parse(&Envelope { body, ..sample() }.encode()).is_ok(), readable);

@@ -31,11 +31,11 @@ pub(super) struct Listener<K, V> {
 
 /// The sink is called on the link's tasks, which a panic in a key's `Hash` or a value's `Drop`
 /// must not end.
-pub(super) fn tell<K, V>(
+pub(super) fn with_sink<K, V>(
     sink: &Weak<dyn InvalidationSink<K, V>>,
-    news: impl FnOnce(&dyn InvalidationSink<K, V>),
+    apply: impl FnOnce(&dyn InvalidationSink<K, V>),
 ) {
-    let _ = catch_panic("a notice", || sink.upgrade().map(|sink| news(&*sink)));
+    let _ = catch_panic("a notice", || sink.upgrade().map(|sink| apply(&*sink)));
 }
 
 impl<K: 'static, V> Listener<K, V> {
@@ -45,7 +45,7 @@ impl<K: 'static, V> Listener<K, V> {
         let address = self.namespace.names.address_with(suffix);
         let Some(key) = self.addresses.key_at(&address) else { return };
         self.remember(&address.0, Target::Key(address.clone()));
-        tell(&self.sink, |sink| {
+        with_sink(&self.sink, |sink| {
             let key = sink.key(key);
             let known = sink.spellings(&key);
             for target in
@@ -60,15 +60,15 @@ impl<K: 'static, V> Listener<K, V> {
 
     /// Keeps a peer's write to `redis_key`, in case a failover loses it.
     fn remember(&self, redis_key: &[u8], target: Target) {
-        if let Some(history) = self.namespace.link.replication_id(redis_key) {
-            self.log.lock().hear(target, history);
+        if let Some(replication_id) = self.namespace.link.replication_id(redis_key) {
+            self.log.lock().hear(target, replication_id);
         }
     }
 
     /// Anything may have changed in Redis, so fills and the maintenance task look again.
     fn start_over(&self, fence: impl FnOnce(&dyn InvalidationSink<K, V>)) {
-        self.metadata.doubt();
-        tell(&self.sink, fence);
+        self.metadata.require_reread();
+        with_sink(&self.sink, fence);
         self.waiters.wake_all();
         self.wake_maintenance.notify_one();
     }
@@ -78,7 +78,7 @@ impl<K: 'static, V> Listener<K, V> {
     }
 
     fn cut_off(&self, phase: Phase) {
-        tell(&self.sink, |sink| sink.set_liveness(Liveness::everywhere(Time::LONG_AGO)));
+        with_sink(&self.sink, |sink| sink.set_liveness(Liveness::everywhere(Time::LONG_AGO)));
         self.status.update(|_| Some(phase));
         self.waiters.wake_all();
     }
@@ -106,7 +106,7 @@ impl<K: 'static, V> Subscriber for Listener<K, V> {
             Topic::Tag(counter, tag) if from_peer => {
                 self.remember(metadata_key, Target::Tag(tag.to_owned()));
                 self.metadata.raise_counter(counter);
-                tell(&self.sink, |sink| sink.apply(&Write::Tag(tag.to_owned())));
+                with_sink(&self.sink, |sink| sink.apply(&Write::Tag(tag.to_owned())));
             }
             Topic::Clear if from_peer => {
                 self.remember(metadata_key, Target::All);
@@ -132,7 +132,7 @@ impl<K: 'static, V> Subscriber for Listener<K, V> {
             Err(_) => Time::LONG_AGO,
         };
         let liveness = Liveness { everywhere, by_key: Some(Arc::new(by_key)) };
-        tell(&self.sink, |sink| sink.set_liveness(liveness));
+        with_sink(&self.sink, |sink| sink.set_liveness(liveness));
     }
 
     fn lost(&self, cause: &Error) {

@@ -1,4 +1,4 @@
-//! A cache's background work in Redis: replay, the metadata's heartbeat, and the check of the ACL.
+//! A cache's background work in Redis: replay, rereading the metadata, and the check of the ACL.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use super::namespace::Namespace;
 use super::replay::ReplayLog;
 use super::scripts;
 use super::status::{Phase, Status};
-use super::store::Store;
+use super::value_args::ValueArgs;
 use super::write::WriteSender;
 use crate::clock::Time;
 use crate::error::{Error, ErrorKind};
@@ -25,7 +25,7 @@ pub(super) struct Maintenance {
     pub(super) metadata: Arc<Metadata>,
     pub(super) log: Arc<Mutex<ReplayLog>>,
     pub(super) status: Arc<Status>,
-    pub(super) store: Arc<Store>,
+    pub(super) value_args: Arc<ValueArgs>,
     pub(super) writes: Arc<WriteSender>,
     /// Cuts short the wait for the next round.
     pub(super) wake: Arc<Notify>,
@@ -43,7 +43,7 @@ impl Maintenance {
                 (Phase::CatchingUp | Phase::Impaired(_), outcome) if catching_up => {
                     Some(outcome.map_or_else(|fault| Phase::Impaired(fault.error), |()| Phase::Up))
                 }
-                // One slow reply is the link's to judge.
+                // A timeout does not change the phase: the link detects dead connections.
                 (Phase::Up, Err(fault)) if fault.is_refusal() => Some(Phase::Impaired(fault.error)),
                 _ => None,
             });
@@ -73,19 +73,19 @@ impl Maintenance {
         }
         let replayed = self.writes.replay().await;
         if catching_up {
-            self.check_rights().await?;
+            self.check_acl().await?;
         }
         self.metadata.reread().await.and(replayed)
     }
 
-    async fn check_rights(&self) -> Result<(), Fault> {
+    async fn check_acl(&self) -> Result<(), Fault> {
         let names = &self.namespace.names;
-        let check = Command::script(&scripts::RIGHTS, &names.metadata)
+        let check = Command::script(&scripts::CHECK_ACL, &names.metadata)
             .arg(names.address("0").0)
             .arg(&names.channel);
         let (forbidden, may_rename): (String, bool) =
             self.namespace.run_one(check).await?.parse()?;
-        self.store.allow_staging(may_rename);
+        self.value_args.allow_staging(may_rename);
         if forbidden.is_empty() {
             return Ok(());
         }

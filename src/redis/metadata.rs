@@ -29,8 +29,8 @@ pub(super) struct Metadata {
     log: Arc<Mutex<ReplayLog>>,
     /// Called when the generation turns out to have changed.
     on_clear: Box<dyn Fn() + Send + Sync>,
-    knowledge: Mutex<Knowledge>,
-    /// Reads take turns, so that those who wait can share the next one.
+    known: Mutex<KnownVersion>,
+    /// Only one read runs at a time, and the callers who wait share the next.
     turns: Mutex<Arc<tokio::sync::Mutex<()>>>,
     /// The longest that an entry has been stored for, in ms. Tag records are kept that long.
     retention: AtomicU64,
@@ -38,13 +38,13 @@ pub(super) struct Metadata {
 
 /// Requests for a read are numbered. A read answers all that were made before it was sent.
 #[derive(Default)]
-struct Knowledge {
+struct KnownVersion {
     version: Option<MetadataVersion>,
     asked: u64,
     answered: u64,
     /// The version is not to be used until this request is answered.
-    doubted: u64,
-    /// A read that does not answer this request may be older than a tag's invalidation.
+    reread_from: u64,
+    /// The request number of the last tag invalidation. Earlier reads may have missed it.
     raised: u64,
     failed: Option<(u64, Fault)>,
 }
@@ -65,14 +65,14 @@ pub(super) struct TagQuery<'a> {
     queued: Vec<&'a str>,
 }
 
-impl Knowledge {
+impl KnownVersion {
     fn ask(&mut self) -> u64 {
         self.asked += 1;
         self.asked
     }
 
     fn version(&self) -> Option<MetadataVersion> {
-        self.version.filter(|_| self.answered >= self.doubted)
+        self.version.filter(|_| self.answered >= self.reread_from)
     }
 
     fn raise_counter(&mut self, counter: TagCounter) {
@@ -83,8 +83,8 @@ impl Knowledge {
     }
 
     /// Takes in a read, and returns true if it ends a generation. A new generation is not in force
-    /// until [`Self::settle`].
-    fn learn(&mut self, version: MetadataVersion, answers: u64) -> bool {
+    /// until [`Self::mark_answered`].
+    fn record_read(&mut self, version: MetadataVersion, answers: u64) -> bool {
         match &mut self.version {
             // A read that was overtaken by a later one.
             _ if answers <= self.answered => false,
@@ -94,13 +94,13 @@ impl Knowledge {
             }
             known => {
                 // A counter that was raised meanwhile went to the old version, or to none.
-                self.doubted = self.doubted.max(self.raised).max(answers);
+                self.reread_from = self.reread_from.max(self.raised).max(answers);
                 known.replace(version).is_some()
             }
         }
     }
 
-    fn settle(&mut self, answers: u64) {
+    fn mark_answered(&mut self, answers: u64) {
         self.answered = self.answered.max(answers);
     }
 }
@@ -126,13 +126,13 @@ impl Metadata {
         log: Arc<Mutex<ReplayLog>>,
         on_clear: Box<dyn Fn() + Send + Sync>,
     ) -> Self {
-        let (knowledge, turns, retention) = Default::default();
-        Self { namespace, log, on_clear, knowledge, turns, retention }
+        let (known, turns, retention) = Default::default();
+        Self { namespace, log, on_clear, known, turns, retention }
     }
 
-    /// `None` while the version is unknown or in doubt.
+    /// `None` while the version is unknown or must be reread.
     pub(super) fn known_version(&self) -> Option<MetadataVersion> {
-        self.knowledge.lock().version()
+        self.known.lock().version()
     }
 
     /// The version, read from Redis first if it is not known.
@@ -144,13 +144,13 @@ impl Metadata {
     }
 
     /// The generation may have changed, so the version must be read again before it is used.
-    pub(super) fn doubt(&self) {
-        let mut knowledge = self.knowledge.lock();
-        knowledge.doubted = knowledge.ask();
+    pub(super) fn require_reread(&self) {
+        let mut known = self.known.lock();
+        known.reread_from = known.ask();
     }
 
     pub(super) fn raise_counter(&self, counter: TagCounter) {
-        self.knowledge.lock().raise_counter(counter);
+        self.known.lock().raise_counter(counter);
     }
 
     pub(super) fn retain_for(&self, span: Duration) {
@@ -166,7 +166,7 @@ impl Metadata {
 
     /// The version as of a read that is sent after this call. Concurrent calls share one.
     pub(super) async fn reread(&self) -> Result<MetadataVersion, Fault> {
-        let (request, deadline) = (self.knowledge.lock().ask(), self.namespace.link.deadline());
+        let (request, deadline) = (self.known.lock().ask(), self.namespace.link.deadline());
         let (turns, since) = (self.turns.lock().clone(), tokio::time::Instant::now());
         let Ok(_turn) = timeout_at(deadline, turns.lock()).await else {
             // The turn may be with a task that nobody polls any more, so later reads queue anew.
@@ -183,23 +183,23 @@ impl Metadata {
     async fn answer(&self, request: u64) -> Result<MetadataVersion, Fault> {
         loop {
             let (answers, least) = {
-                let knowledge = self.knowledge.lock();
-                match (knowledge.version(), &knowledge.failed) {
-                    (Some(version), _) if knowledge.answered >= request => return Ok(version),
+                let known = self.known.lock();
+                match (known.version(), &known.failed) {
+                    (Some(version), _) if known.answered >= request => return Ok(version),
                     (_, Some((answers, fault))) if *answers >= request => return Err(fault.clone()),
-                    _ => (knowledge.asked, knowledge.version.map(|version| version.counter)),
+                    _ => (known.asked, known.version.map(|version| version.counter)),
                 }
             };
             match self.read_or_open(least.unwrap_or_default()).await {
                 Ok(version) => {
                     // Fills that the fence lets through wait until the new version is in force.
-                    let cleared = self.knowledge.lock().learn(version, answers);
+                    let cleared = self.known.lock().record_read(version, answers);
                     if cleared {
                         (self.on_clear)();
                     }
-                    self.knowledge.lock().settle(answers);
+                    self.known.lock().mark_answered(answers);
                 }
-                Err(fault) => self.knowledge.lock().failed = Some((answers, fault)),
+                Err(fault) => self.known.lock().failed = Some((answers, fault)),
             }
         }
     }
@@ -243,7 +243,7 @@ impl Metadata {
             (Some(known), Some(seen)) if known.generation == seen.generation => {
                 self.raise_counter(seen.counter)
             }
-            (Some(_), _) => self.doubt(),
+            (Some(_), _) => self.require_reread(),
             (None, _) => {}
         }
         Ok(records)
@@ -261,13 +261,13 @@ impl<'a> TagQuery<'a> {
         let read = fields.fold(Command::native("ZMSCORE", &names.metadata), Command::arg);
         let mut read = tags.iter().fold(read, |read, tag| read.arg(format!("#{tag}")));
         if log.is_some_and(ReplayLog::metadata_was_written_lately) {
-            read = read.checking_history();
+            read = read.checking_replication_id();
         }
         let queued = tags.iter().filter(|tag| log.is_some_and(|log| log.covers_tag(tag)));
         (read, Self { queued: queued.copied().collect(), tags })
     }
 
-    /// For a caller whose L1 ticket already answers for this instance's own invalidations.
+    /// Ignores queued tag invalidations, which the caller's L1 ticket already covers.
     pub(super) fn ignoring_queued(self) -> Self {
         Self { queued: Vec::new(), ..self }
     }
@@ -301,34 +301,34 @@ mod tests {
         MetadataVersion { generation: Generation(generation), counter: TagCounter(counter) }
     }
 
-    fn read(knowledge: &mut Knowledge, version: MetadataVersion, answers: u64) -> bool {
-        let cleared = knowledge.learn(version, answers);
-        knowledge.settle(answers);
+    fn read(known: &mut KnownVersion, version: MetadataVersion, answers: u64) -> bool {
+        let cleared = known.record_read(version, answers);
+        known.mark_answered(answers);
         cleared
     }
 
     #[test]
     fn a_new_version_that_a_tag_notice_overtook_is_read_again() {
-        let mut knowledge = Knowledge::default();
+        let mut known = KnownVersion::default();
         for (generation, clears) in [(1, false), (2, true)] {
-            let sent = knowledge.ask();
-            knowledge.raise_counter(TagCounter(9));
-            assert_eq!(read(&mut knowledge, version(generation, 5), sent), clears);
-            assert_eq!(knowledge.version(), None);
+            let sent = known.ask();
+            known.raise_counter(TagCounter(9));
+            assert_eq!(read(&mut known, version(generation, 5), sent), clears);
+            assert_eq!(known.version(), None);
 
-            let sent = knowledge.ask();
-            knowledge.raise_counter(TagCounter(10));
-            assert!(!read(&mut knowledge, version(generation, 9), sent));
-            assert_eq!(knowledge.version(), Some(version(generation, 10)));
+            let sent = known.ask();
+            known.raise_counter(TagCounter(10));
+            assert!(!read(&mut known, version(generation, 9), sent));
+            assert_eq!(known.version(), Some(version(generation, 10)));
         }
     }
 
     #[test]
     fn a_late_reply_brings_no_generation_back() {
-        let mut knowledge = Knowledge::default();
-        let (early, late) = (knowledge.ask(), knowledge.ask());
-        read(&mut knowledge, version(2, 5), late);
-        assert!(!read(&mut knowledge, version(1, 5), early));
-        assert_eq!(knowledge.version(), Some(version(2, 5)));
+        let mut known = KnownVersion::default();
+        let (early, late) = (known.ask(), known.ask());
+        read(&mut known, version(2, 5), late);
+        assert!(!read(&mut known, version(1, 5), early));
+        assert_eq!(known.version(), Some(version(2, 5)));
     }
 }

@@ -1,7 +1,7 @@
 //! The shared tier: entries in Redis, one string key each, with the lease inside it.
 //!
-//! Each file owns one piece of a cache's state. [`Remote`] puts the pieces together, and is the
-//! only way in for the rest of the crate.
+//! Each file owns one piece of a cache's state. [`Remote`] puts the pieces together, and is
+//! all that reads, fills and writes see.
 
 mod addresses;
 mod claim;
@@ -24,8 +24,8 @@ mod remote;
 mod replay;
 mod scripts;
 mod status;
-mod store;
 mod traffic;
+mod value_args;
 mod values;
 mod waiting;
 mod write;

@@ -17,7 +17,7 @@ use super::envelope::{Token, Version};
 use super::keys::Address;
 use super::lease::Leases;
 use super::link::{ShardId, Subscriber};
-use super::listener::{Listener, tell};
+use super::listener::{Listener, with_sink};
 use super::maintenance::Maintenance;
 use super::metadata::Metadata;
 use super::namespace::Namespace;
@@ -25,8 +25,8 @@ use super::options::{MAX_KEY_SIZE, RedisOptions};
 use super::registry::{Registration, Registry};
 use super::replay::{ReplayLog, Target};
 use super::status::{Phase, Status};
-use super::store::Store;
 use super::traffic::TrafficEstimate;
+use super::value_args::ValueArgs;
 use super::values::{Packed, ValueFormat};
 use super::waiting::{LeaseEnd, LeaseWaiters};
 use super::write::{Outgoing, WriteSender};
@@ -83,7 +83,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         };
         let status = Arc::new(Status::new(namespace.clone(), Box::new(on_change)));
         let log = Arc::new(Mutex::new(ReplayLog::new(options.max_queued_writes)));
-        let on_clear = Box::new(move || tell(&cleared, |sink| sink.apply(&Write::All)));
+        let on_clear = Box::new(move || with_sink(&cleared, |sink| sink.apply(&Write::All)));
         let metadata = Arc::new(Metadata::new(namespace.clone(), log.clone(), on_clear));
         metadata.retain_for(lifetime);
         let version = Version { schema: options.schema_version.unwrap_or(0), codec: codec.id() };
@@ -100,14 +100,14 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
             Registration::new::<K, V>(status.clone(), log.clone(), watches, hash_of);
         registry.add(name, &_registration)?;
         let leases = Arc::new(Leases::new(namespace.clone(), options.lease));
-        let store = Arc::new(Store::new(metadata.clone()));
+        let value_args = Arc::new(ValueArgs::new(metadata.clone()));
         let traffic = Arc::new(TrafficEstimate::new());
         let (waiters, wake) = (Arc::<LeaseWaiters>::default(), Arc::<Notify>::default());
         let writes = Arc::new(WriteSender {
             namespace: namespace.clone(),
             metadata: metadata.clone(),
             log: log.clone(),
-            store: store.clone(),
+            value_args: value_args.clone(),
             wake_maintenance: wake.clone(),
             in_progress: Default::default(),
         });
@@ -125,7 +125,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
                 namespace: namespace.clone(),
                 metadata: metadata.clone(),
                 log: log.clone(),
-                store: store.clone(),
+                value_args: value_args.clone(),
             },
             listener: Arc::new(Listener {
                 namespace: namespace.clone(),
@@ -143,7 +143,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
                 log: log.clone(),
                 status: status.clone(),
                 writes: writes.clone(),
-                store,
+                value_args,
                 wake,
             }),
             observer: observer.clone(),
@@ -292,7 +292,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         write: &mut Write<K, V>,
     ) -> Result<(), Error> {
         let (key, record) = match write {
-            // A notice carries the tag, so one too long for that is invalidated with all else.
+            // A tag that is too long for a notice becomes a `clear`.
             Write::Tag(tag) if tag.len() <= MAX_KEY_SIZE => {
                 outgoing.push((Target::Tag(tag.clone()), None));
                 return Ok(());

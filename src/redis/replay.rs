@@ -54,7 +54,7 @@ pub(super) struct ReplayLog {
     failovers: u64,
 }
 
-/// Writes that took effect, with the history in which each did. They are forgotten half at a time.
+/// Writes that took effect, with the replication id under which each did. They are forgotten half at a time.
 #[derive(Default)]
 struct Recent {
     halves: [Half; 2],
@@ -68,14 +68,14 @@ struct Half {
 }
 
 impl Recent {
-    fn insert(&mut self, target: Target, history: ReplicationId) {
+    fn insert(&mut self, target: Target, replication_id: ReplicationId) {
         if self.halves[0].writes.len() >= MAX_RECENT {
             self.forget_older_half();
         }
         let [newer, older] = &mut self.halves;
         newer.changed_metadata |= matches!(target, Target::Tag(_) | Target::All);
         older.writes.remove(&target);
-        newer.writes.insert(target, history);
+        newer.writes.insert(target, replication_id);
     }
 
     fn forget_older_half(&mut self) {
@@ -172,26 +172,26 @@ impl ReplayLog {
     }
 
     /// A write that was sent at `sent` has taken effect, which settles any queued before it.
-    pub(super) fn confirm(&mut self, target: Target, sent: Mark, history: ReplicationId) {
-        if !self.replication_ids.contains(&history) {
+    pub(super) fn confirm(&mut self, target: Target, sent: Mark, replication_id: ReplicationId) {
+        if !self.replication_ids.contains(&replication_id) {
             return self.insert(target, Reason::OwnWriteLost);
         }
         if self.queued.get(&target).is_some_and(|(queued, _)| *queued <= sent) {
             self.remove(&target);
         }
-        self.own.insert(target, history);
+        self.own.insert(target, replication_id);
     }
 
     /// A peer's write has taken effect. After a failover that may be the very replay that this
     /// instance has queued for the peer, which then need not be sent.
-    pub(super) fn hear(&mut self, target: Target, history: ReplicationId) {
-        if !self.replication_ids.contains(&history) {
+    pub(super) fn hear(&mut self, target: Target, replication_id: ReplicationId) {
+        if !self.replication_ids.contains(&replication_id) {
             return self.insert(target, Reason::PeersWriteLost);
         }
         if self.queued.get(&target).is_some_and(|(_, reason)| *reason == Reason::PeersWriteLost) {
             self.remove(&target);
         }
-        self.heard.insert(target, history);
+        self.heard.insert(target, replication_id);
     }
 
     /// Queues the recent writes that took effect on a primary which is gone.

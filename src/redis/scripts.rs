@@ -19,5 +19,5 @@ script!(COMMIT, 4, "header", "store", "commit");
 script!(WRITE, 5, "store", "write");
 script!(OPEN, 6, "metadata", "open");
 script!(TAG, 7, "metadata", "tag");
-script!(RIGHTS, 8, "rights");
+script!(CHECK_ACL, 8, "check_acl");
 script!(REFRESH, 9, "header", "refresh");

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use super::link::MAX_BYTES_PER_EXCHANGE;
 
-/// Each hit in Redis adds one, and each miss takes off the cost: it rises above nine hits in ten.
+/// A hit in Redis adds 1 and a miss subtracts 9, so the score rises when over 90% are hits.
 const MAX_CONFIDENCE: u8 = 128;
 const MISS_COST: u8 = 9;
 /// Large enough to spread the cost of an exchange, and small enough for several to overlap.

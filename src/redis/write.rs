@@ -15,7 +15,7 @@ use super::namespace::Namespace;
 use super::notice::Topic;
 use super::replay::{Mark, ReplayLog, Target};
 use super::scripts;
-use super::store::Store;
+use super::value_args::ValueArgs;
 use super::values::Packed;
 
 /// One exchange must fit well within the command deadline.
@@ -28,7 +28,7 @@ pub(super) struct WriteSender {
     pub(super) namespace: Arc<Namespace>,
     pub(super) metadata: Arc<Metadata>,
     pub(super) log: Arc<Mutex<ReplayLog>>,
-    pub(super) store: Arc<Store>,
+    pub(super) value_args: Arc<ValueArgs>,
     /// Asks for a replay now.
     pub(super) wake_maintenance: Arc<Notify>,
     /// Counts the calls whose writes are neither confirmed nor queued yet.
@@ -113,7 +113,7 @@ impl WriteSender {
         match target {
             Target::Key(_) | Target::Spelling(_) => {}
             Target::Tag(_) => self.metadata.raise_counter(TagCounter(reply.number())),
-            Target::All => self.metadata.doubt(),
+            Target::All => self.metadata.require_reread(),
         }
         self.log.lock().confirm(target, sent, reply.replication_id);
     }
@@ -140,7 +140,7 @@ impl WriteSender {
                     return delete;
                 };
                 let set = delete.deadline_arg();
-                self.store.add_value(set, value, metadata, offset)
+                self.value_args.add_value(set, value, metadata, offset)
             }
         }
     }

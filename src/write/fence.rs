@@ -35,8 +35,8 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
     }
 
     /// A `set` is stored only if `ticket`, where it has one, still holds. L1 is fenced before
-    /// flights are superseded, so no new flight can find what is being removed. Dependants come last,
-    /// so no loader whose watch is too late for the write can read what it removed.
+    /// flights are superseded, so no new flight can find what is being removed. Watches fire
+    /// last, so a loader that watches too late for that cannot read the old value.
     pub(super) fn apply_under(&self, write: &Write<K, V>, ticket: Option<&Ticket>) {
         match write {
             Write::Set(key, _) | Write::Refused(key, _) | Write::Key(key) => {
@@ -56,7 +56,7 @@ impl<K: AnyKey, V: AnyValue> Fence<K, V> {
             }
             Write::All => {
                 // Rows may have been added unannounced: a replay queue that overflows is a `clear`.
-                self.bloom.iter().for_each(|bloom| bloom.doubt());
+                self.bloom.iter().for_each(|bloom| bloom.require_rebuild());
                 self.l1.clear();
                 self.flights.supersede_all();
                 self.watches.fire(Subject::Clear);
@@ -93,7 +93,7 @@ impl<K: AnyKey, V: AnyValue> InvalidationSink<K, V> for Fence<K, V> {
     }
 
     fn note_gap(&self) {
-        self.bloom.iter().for_each(|bloom| bloom.doubt());
+        self.bloom.iter().for_each(|bloom| bloom.require_rebuild());
         self.l1.note_gap();
         self.watches.fire(Subject::Gap);
         self.warm.review_all();

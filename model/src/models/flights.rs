@@ -103,7 +103,7 @@ fn a_late_waiter_hears_the_delay_and_then_the_result() {
         let flights = Map::new();
         let leader = flights.join(KEY).leader.unwrap();
         spawn(move || {
-            leader.announce(Delay::Failure);
+            leader.report_delay(Delay::Failure);
             leader.complete(7);
         });
         let Joined { mut receiver, leader: None, .. } = flights.join(KEY) else { return };

@@ -387,7 +387,7 @@ impl<K, V> Builder<K, V> {
         self
     }
 
-    /// The most keys in one call of a batch loader, and in one exchange with Redis. Default: 500.
+    /// The most keys in one call of a batch loader, and in one fill of `get_many`. Default: 500.
     ///
     /// ```
     /// # use herdless::Cache;

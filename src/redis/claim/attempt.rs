@@ -21,7 +21,7 @@ pub(super) struct Attempt<'a, V> {
     /// False for `get_cached`, and once Redis has refused a write.
     pub(super) may_lease: bool,
     /// The key was written lately, so its reads must show that Redis has not rolled back since.
-    pub(super) checks_history: bool,
+    pub(super) checks_replication_id: bool,
     pub(super) step: Step<V>,
     pub(super) stale: Option<Record<V>>,
 }
@@ -64,7 +64,7 @@ impl<V> Attempt<'_, V> {
             }
             Step::Judge(_) | Step::Done(_) => return None,
         };
-        Some(if self.checks_history { command.checking_history() } else { command })
+        Some(if self.checks_replication_id { command.checking_replication_id() } else { command })
     }
 
     pub(super) fn take_reply(&mut self, reply: Result<Value, Fault>) {

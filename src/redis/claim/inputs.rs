@@ -1,7 +1,7 @@
 //! Checking in Redis that the inputs which some entries list are still the values that were read.
 //!
-//! An input holds if its entry has the listed version, and its own cache's metadata allows it. One
-//! that is missing has been invalidated, for all that anyone can tell.
+//! An input holds if its entry has the listed version, and its own cache's metadata allows it. A
+//! missing input counts as invalidated.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -42,8 +42,7 @@ impl<'a> InputCheck<'a> {
         Self { link: registry.id(), caches: HashMap::default() }
     }
 
-    /// Adds one entry's inputs. They are watched from now on, so that a write which the check
-    /// comes too early for is heard.
+    /// Adds one entry's inputs. It watches them first, so that a write after the check is noticed.
     pub(super) fn add(
         &mut self,
         inputs: &[Input<'a>],
@@ -93,7 +92,7 @@ impl<'a> InputCheck<'a> {
                 let address = names.address_with(key);
                 let read = Command::native("GETRANGE", &address.0).arg(0).arg(STAMP_LEN as u64 - 1);
                 let was_written = log.as_ref().is_some_and(|log| log.was_written_lately(&address));
-                if was_written { read.checking_history() } else { read }
+                if was_written { read.checking_replication_id() } else { read }
             }));
             let (read, tags) = TagQuery::new(names, tags.iter().copied().collect(), log.as_deref());
             *query = Some(tags);

@@ -6,7 +6,7 @@ use crate::clock::Time;
 use crate::entry::Record;
 use crate::inputs::Inputs;
 use crate::protocol::Query;
-use crate::redis::envelope::{Body, Contents, Envelope, MetadataVersion, Token, Unreadable};
+use crate::redis::envelope::{Body, Envelope, MetadataVersion, Token, Unreadable, ValueDigest};
 use crate::redis::lease::MAX_LEASE;
 use crate::redis::link::Offset;
 use crate::redis::metadata::TagRecords;
@@ -26,7 +26,7 @@ pub(super) struct Judge<'a, V> {
 
 pub(super) enum Judgement<V> {
     Found(Record<V>),
-    /// The entry is valid, but has no value that will do.
+    /// The entry is valid, but has no acceptable value.
     Lacking {
         stale: Option<Record<V>>,
         lease: Option<(Token, Time)>,
@@ -43,7 +43,7 @@ pub(super) enum Judgement<V> {
 /// What becomes of the value under a lease that is taken.
 #[derive(Clone, Copy)]
 pub(super) enum OldValue {
-    Keep(Contents),
+    Keep(ValueDigest),
     Replace,
 }
 
@@ -89,12 +89,12 @@ impl<V: 'static> Judge<'_, V> {
         }
         let lacking =
             |stale| Judgement::Lacking { stale, lease, old_value: OldValue::Keep(body.contents()) };
-        let will_do = now < self.query.want.met_until(&deadlines);
-        if !will_do && !(self.query.takes_stale && now < deadlines.stale_until) {
+        let is_acceptable = now < self.query.want.met_until(&deadlines);
+        if !is_acceptable && !(self.query.takes_stale && now < deadlines.stale_until) {
             return lacking(None);
         }
         match self.values.unpack(body, deadlines, self.inputs.clone()) {
-            Some(record) if will_do => Judgement::Found(record),
+            Some(record) if is_acceptable => Judgement::Found(record),
             Some(stale) => lacking(Some(stale)),
             None => Judgement::Unreadable,
         }

@@ -86,7 +86,7 @@ impl<V: 'static> Claimer<V> {
                 Ok(_) if leases_at_once => Step::ReadOrLease,
                 Ok(_) => Step::Read,
             },
-            checks_history: log.was_written_lately(&entry.address),
+            checks_replication_id: log.was_written_lately(&entry.address),
             token: self.namespace.token(),
             offset: offset.unwrap_or_default(),
             may_lease: intent != Intent::Read,
@@ -139,8 +139,8 @@ impl<V: 'static> Claimer<V> {
     async fn read_all(&self, attempts: &mut [Attempt<'_, V>]) {
         let get = Command::native("MGET", &attempts[0].entry.address.0);
         let mut get = attempts[1..].iter().fold(get, |get, it| get.arg(&it.entry.address.0));
-        if attempts.iter().any(|attempt| attempt.checks_history) {
-            get = get.checking_history();
+        if attempts.iter().any(|attempt| attempt.checks_replication_id) {
+            get = get.checking_replication_id();
         }
         let get = get.expecting(self.traffic.expected_size() * attempts.len());
         match self.namespace.run_one(get).await.map(|reply| reply.value) {

@@ -1,4 +1,4 @@
-//! One-key commands, and their replies.
+//! Commands, which are routed by their first key, and their replies.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -36,7 +36,7 @@ pub(in crate::redis) struct Command {
     args: Vec<Arg>,
     /// The key under which the last argument can be staged, if it is large.
     stage: Option<Vec<u8>>,
-    checks_history: bool,
+    checks_replication_id: bool,
     /// Where among the arguments its deadline goes.
     deadline_at: Option<usize>,
     expected_bytes: Option<usize>,
@@ -92,7 +92,7 @@ impl Command {
             key: key.clone(),
             args,
             stage: None,
-            checks_history: false,
+            checks_replication_id: false,
             deadline_at: None,
             expected_bytes: None,
         }
@@ -104,8 +104,8 @@ impl Command {
     }
 
     /// Its reply counts only if the server still has the connection's replication id.
-    pub(in crate::redis) fn checking_history(self) -> Self {
-        Self { checks_history: true, ..self }
+    pub(in crate::redis) fn checking_replication_id(self) -> Self {
+        Self { checks_replication_id: true, ..self }
     }
 
     /// For a read whose reply may be about this large, or zero if that is not known. It may then
@@ -132,8 +132,8 @@ impl Command {
         &self.key
     }
 
-    pub(super) fn checks_history(&self) -> bool {
-        self.checks_history
+    pub(super) fn checks_replication_id(&self) -> bool {
+        self.checks_replication_id
     }
 
     pub(super) fn script_bit(&self) -> Option<u32> {

@@ -167,7 +167,7 @@ async fn send(
             *script_by = ScriptBy::Source;
         }
         command.add_to(&mut request.pipeline, *script_by, *setup, too_late);
-        request.checks_history |= command.checks_history();
+        request.checks_replication_id |= command.checks_replication_id();
     }
     let values = match side {
         Some(side) => Box::pin(session.send_aside(side, request)).await,

@@ -42,7 +42,7 @@ pub(super) struct Request {
     pub(super) pipeline: Pipeline,
     pub(super) bytes: usize,
     /// The replies count only if the server's identity is still the same.
-    pub(super) checks_history: bool,
+    pub(super) checks_replication_id: bool,
 }
 
 pub(super) struct Session {
@@ -190,11 +190,11 @@ impl Session {
     async fn send_on(
         &self,
         connection: &Connection,
-        Request { mut pipeline, checks_history, .. }: Request,
+        Request { mut pipeline, checks_replication_id, .. }: Request,
         since: Instant,
         limit: Duration,
     ) -> Result<Vec<Value>, Fault> {
-        let checks = checks_history && matches!(self.identity, Identity::Reported(_));
+        let checks = checks_replication_id && matches!(self.identity, Identity::Reported(_));
         if checks {
             pipeline.add_command(self.identity.query());
         }

@@ -116,7 +116,7 @@ async fn a_command_that_checks_history_fails_after_a_rollback_unless_info_is_for
         let recorder = Recorder::on(&link(Topology::Standalone, server.port()), "p:c");
         recorder.until_covered().await;
         let commands =
-            [Command::native("GET", &KEY), Command::native("INCR", &KEY).checking_history()];
+            [Command::native("GET", &KEY), Command::native("INCR", &KEY).checking_replication_id()];
         let run = || recorder.link.run(&commands);
         let first = run().await.remove(1).ok().unwrap();
         assert_eq!(first.number(), 1);

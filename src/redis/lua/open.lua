@@ -1,6 +1,6 @@
 -- Makes the metadata if it is lost, prunes it, and keeps it from expiring.
 -- ARGV[2]: a new generation, used only if there is none. ARGV[3]: the metadata's expiry in ms.
--- ARGV[4]: a counter that the caller has seen. A metadata that is behind it counts as lost.
+-- ARGV[4]: a counter that the caller has seen. Metadata whose counter is lower counts as lost.
 -- Replies with the generation and the counter.
 if intact and counter >= tonumber(ARGV[4]) then
   prune(10000)

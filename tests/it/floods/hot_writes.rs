@@ -39,12 +39,19 @@ async fn one_key_has_two_loads_at_once_however_often_it_is_written() {
     }
 }
 
-async fn fleet(origin: &Origin, size: usize, builder: impl Fn() -> Builder<u64, u64>) -> Vec<Instance> {
+async fn fleet(
+    origin: &Origin,
+    size: usize,
+    builder: impl Fn() -> Builder<u64, u64>,
+) -> Vec<Instance> {
     join_all((0..size).map(|_| origin.serve(builder().lease(ms(60_000))))).await
 }
 
 /// Every instance reads key 7. Returns once one of them loads and all the others wait for it.
-async fn herd(origin: &Origin, fleet: &[Instance]) -> Vec<tokio::task::JoinHandle<crate::support::Answer>> {
+async fn herd(
+    origin: &Origin,
+    fleet: &[Instance],
+) -> Vec<tokio::task::JoinHandle<crate::support::Answer>> {
     origin.hold_next(1);
     let reads = fleet.iter().map(|cache| spawn_get(cache, 7)).collect();
     let waiting = || fleet.iter().map(|cache| cache.stats().lease_waits).sum::<u64>();

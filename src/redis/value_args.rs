@@ -8,13 +8,13 @@ use super::link::{Command, Offset};
 use super::metadata::Metadata;
 use super::values::Packed;
 
-pub(super) struct Store {
+pub(super) struct ValueArgs {
     metadata: Arc<Metadata>,
     /// As of the last check of the ACL. Staging a large value needs `RENAME`.
     may_rename: AtomicBool,
 }
 
-impl Store {
+impl ValueArgs {
     pub(super) fn new(metadata: Arc<Metadata>) -> Self {
         Self { metadata, may_rename: AtomicBool::new(false) }
     }
