@@ -14,19 +14,21 @@ type Tasks = Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 
 /// Dropping it stops the tasks. Running fills hold it, since their leases need renewing.
 pub(crate) struct Lifecycle<K, V> {
-    remote: Option<Arc<Remote<K, V>>>,
+    remote: OnceLock<Arc<Remote<K, V>>>,
     tasks: OnceLock<Tasks>,
     daemon: Daemon<()>,
     closed: AtomicBool,
 }
 
 impl<K: AnyKey, V: AnyValue> Lifecycle<K, V> {
-    pub(crate) fn new(remote: Option<Arc<Remote<K, V>>>) -> Self {
-        Self { remote, tasks: OnceLock::new(), daemon: Daemon::new(), closed: false.into() }
+    pub(crate) fn new() -> Self {
+        let (remote, tasks, closed) = Default::default();
+        Self { remote, tasks, daemon: Daemon::new(), closed }
     }
 
     /// Called once, when the parts that the tasks need have been built.
-    pub(crate) fn set_tasks(&self, tasks: Tasks) {
+    pub(crate) fn set_tasks(&self, remote: Option<Arc<Remote<K, V>>>, tasks: Tasks) {
+        remote.map(|remote| self.remote.set(remote));
         self.tasks.get_or_init(|| tasks);
     }
 
@@ -39,7 +41,7 @@ impl<K: AnyKey, V: AnyValue> Lifecycle<K, V> {
         if let Some(tasks) = self.tasks.get() {
             self.daemon.ensure(&runtime, || ((), tasks()));
         }
-        if let Some(remote) = &self.remote {
+        if let Some(remote) = self.remote.get() {
             remote.start(&runtime);
         }
         // A call that races `close` must not leave the tasks running behind it.
@@ -51,7 +53,7 @@ impl<K: AnyKey, V: AnyValue> Lifecycle<K, V> {
 
     pub(crate) async fn ready(&self) -> Result<(), Error> {
         self.ensure_running()?;
-        match &self.remote {
+        match self.remote.get() {
             Some(remote) => remote.ready().await,
             None => Ok(()),
         }

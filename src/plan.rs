@@ -86,6 +86,7 @@ pub(crate) fn plan<V>(
     let (expired, is_absence) = (stored.is_expired(now), stored.record.content.is_none());
     let revalidating = expired && stored.is_within(policy.stale_while_revalidate, now);
     let may_stand_in = stored.may_stand_in(policy, now);
+    let is_stale_absence = is_absence && stored.evidence.built_from_stale;
     match stored.freshness(now) {
         // A failed fill makes a refresh fall due sooner, which is no reason to refresh this early.
         Freshness::Fresh => {
@@ -100,7 +101,7 @@ pub(crate) fn plan<V>(
         Freshness::Expired if revalidating => {
             Plan::ServeStale(Staleness::Revalidating, Refresh::IfDue)
         }
-        _ if stored.failures > 0 && may_stand_in => Plan::Retry,
+        _ if stored.failures > 0 && (may_stand_in || is_stale_absence) => Plan::Retry,
         _ => Plan::Fill,
     }
 }

@@ -5,6 +5,14 @@ use std::sync::Arc;
 use crate::clock::Time;
 use crate::entry::{Admission, Key, Record, Want};
 use crate::error::Error;
+use crate::inputs::Watches;
+
+/// What a cache offers to a value from Redis that lists one of its keys as an input.
+pub(crate) struct AsInput {
+    pub(crate) watches: Arc<Watches>,
+    /// Starts the cache's background tasks, as a call of it would.
+    pub(crate) ensure_running: Box<dyn Fn() + Send + Sync>,
+}
 
 /// A write, whether this instance makes it or hears of it.
 pub(crate) enum Write<K, V> {

@@ -179,8 +179,10 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
         }
         let key = key.owned();
         // A loader may look at the value that it is about to replace, which is no input of its own.
-        let is_own =
-            |load: &Arc<RunningLoad>| self.flights.shared(&key).is_some_and(|it| load.serves(&it));
+        // In a batch it may be an input of the other keys.
+        let is_own = |load: &Arc<RunningLoad>| {
+            self.flights.shared(&key).is_some_and(|flight| load.serves_only(&flight))
+        };
         let (mode, input) = match outer_load {
             Some(load) if is_own(&load) => {
                 self.answers.count_read(key.borrowed());

@@ -19,6 +19,7 @@ use crate::local::{Capacity, L1};
 use crate::observe::Observer;
 use crate::origin::{Origin, OriginOptions, SharedLoader};
 use crate::policy::Policy;
+use crate::protocol::AsInput;
 use crate::read::{Answers, Fallback, InputTracker, Reader};
 use crate::records::{Hooks, RecordMaker};
 use crate::remote::{RedisOptions, Remote};
@@ -87,10 +88,13 @@ impl<K: AnyKey, V: AnyValue> Parts<K, V> {
             bloom.clone(),
         ));
 
-        let local = (Arc::downgrade(&fence) as _, watches.clone());
-        let remote = Remote::new(options.redis, &name, policy.longest_life(), &observer, local)?;
+        let lifecycle = Arc::new(Lifecycle::new());
+        let (sink, weak) = (Arc::downgrade(&fence) as _, Arc::downgrade(&lifecycle));
+        let ensure_running = Box::new(move || _ = weak.upgrade().map(|it| it.ensure_running()));
+        let input = AsInput { watches: watches.clone(), ensure_running };
+        let lifetime = policy.longest_life();
+        let remote = Remote::new(options.redis, &name, lifetime, &observer, sink, input)?;
         let remote = remote.map(Arc::new);
-        let lifecycle = Arc::new(Lifecycle::new(remote.clone()));
         let fetcher = (remote.clone())
             .map(|remote| Arc::new(Fetcher { remote, l1: l1.clone(), records: records.clone() }));
         let writer = Arc::new(Writer {
@@ -155,7 +159,7 @@ impl<K: AnyKey, V: AnyValue> Parts<K, V> {
             filter: filter.as_ref().map_or_else(Weak::new, Arc::downgrade),
             remote: remote.as_ref().map(Arc::downgrade),
         });
-        lifecycle.set_tasks(Box::new(move || background.clone().run().boxed()));
+        lifecycle.set_tasks(remote.clone(), Box::new(move || background.clone().run().boxed()));
 
         let fallback = options.fallback;
         let inputs = InputTracker { l1: l1.clone(), watches, guards: guards.clone(), remote };

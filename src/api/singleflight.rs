@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use tracing::Instrument;
 
+use crate::clock::Time;
 use crate::daemon::runtime;
 use crate::error::{Error, catch_panic, catch_panic_async};
 use crate::flight::Flights;
+use crate::freshness::Validity;
 use crate::inputs::Inputs;
 use crate::origin::{self, RunningLoad, Waiters};
 
@@ -69,13 +71,42 @@ where
     where
         F: Future<Output = T> + Send + 'static,
     {
+        let (caller, arrived, mut work) = (origin::recording_load(), Time::now(), Some(work));
+        let is_strict = caller.as_ref().is_some_and(|caller| caller.is_strict());
+        let (mut result, mut inputs) = self.join(&key, is_strict, &mut work).await?;
+        // Work that was running may have read a value from before a write that the loader must
+        // see. The next run begins after this call did.
+        let is_outdated = |inputs: &Arc<Inputs>| {
+            inputs.validity() != Validity::Valid
+                || arrived >= inputs.proven_until()
+                || (is_strict && inputs.any_stale())
+        };
+        if caller.is_some() && work.is_some() && inputs.as_ref().is_some_and(is_outdated) {
+            (result, inputs) = self.join(&key, is_strict, &mut work).await?;
+        }
+        if let Some((caller, inputs)) = caller.zip(inputs) {
+            let mut recorder = caller.inputs();
+            recorder.add_inputs(&inputs);
+            recorder.note_proven_until(inputs.proven_until());
+        }
+        Ok(result)
+    }
+
+    /// Waits for one run. `work` is taken if this call starts it.
+    async fn join<F: Future<Output = T> + Send + 'static>(
+        &self,
+        key: &K,
+        is_strict: bool,
+        work: &mut Option<impl FnOnce() -> F + Send>,
+    ) -> Outcome<T> {
         let runtime = runtime()?;
-        let (joined, _nested) = origin::join(&self.0, &key)?;
-        let caller = origin::recording_load();
-        if caller.as_ref().is_some_and(|caller| caller.is_strict()) {
+        let (joined, _nested) = origin::join(&self.0, key)?;
+        if is_strict {
             joined.shared.require_fresh_inputs();
         }
-        if let Some(leader) = joined.leader {
+        if let Some(leader) = joined.leader
+            && let Some(work) = work.take()
+        {
             let (work, running) =
                 (catch_panic("the work", work), RunningLoad::unlimited(joined.shared));
             let run = async move {
@@ -84,13 +115,7 @@ where
             };
             runtime.spawn(async { leader.complete(run.await) }.in_current_span());
         }
-        let (result, inputs) = joined.receiver.result().await.ok_or_else(Error::interrupted)??;
-        if let Some((caller, inputs)) = caller.zip(inputs) {
-            let mut recorder = caller.inputs();
-            recorder.add_inputs(&inputs);
-            recorder.note_proven_until(inputs.proven_until());
-        }
-        Ok(result)
+        joined.receiver.result().await.ok_or_else(Error::interrupted)?
     }
 
     /// Makes later callers of `key` start anew. Running work goes on for those who wait for it.

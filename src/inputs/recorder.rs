@@ -1,6 +1,7 @@
 //! Collecting the inputs of one load.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -25,6 +26,8 @@ pub(crate) struct Recorder {
     /// For each key that was read, by the address of its watch: whether any of its reads is listed.
     /// A key that was first missed and then loaded is.
     reads: HashMap<usize, bool>,
+    /// Reads that have begun and not ended, by the address of their watch, with their number.
+    unfinished: HashMap<usize, (Arc<Watch>, usize)>,
     any_unlisted: bool,
     any_stale: bool,
     validity: Validity,
@@ -35,6 +38,23 @@ impl Recorder {
     /// The watch for a key that is about to be read.
     pub(crate) fn watch_key(&self, cache: &Arc<Watches>, hash: u64) -> Arc<Watch> {
         cache.watch(if self.keys < MAX_INPUTS { Subject::Key(hash) } else { Subject::AnyWrite })
+    }
+
+    /// Unless [`Self::end_read`] follows, the key is an input that Redis does not hold: a loader
+    /// that gives up on a slow read goes on without its value.
+    pub(crate) fn begin_read(&mut self, cache: &Arc<Watches>, hash: u64) -> Arc<Watch> {
+        let watch = self.watch_key(cache, hash);
+        self.unfinished.entry(Arc::as_ptr(&watch).addr()).or_insert((watch.clone(), 0)).1 += 1;
+        watch
+    }
+
+    pub(crate) fn end_read(&mut self, watch: &Arc<Watch>) {
+        if let Entry::Occupied(mut reads) = self.unfinished.entry(Arc::as_ptr(watch).addr()) {
+            reads.get_mut().1 -= 1;
+            if reads.get().1 == 0 {
+                reads.remove();
+            }
+        }
     }
 
     pub(crate) fn add_watch(&mut self, watch: Arc<Watch>) {
@@ -104,7 +124,11 @@ impl Recorder {
     }
 
     /// `None` if nothing was read. `keys` is the number of values that these are the inputs of.
-    pub(crate) fn finish(self, keys: usize) -> Option<Arc<Inputs>> {
+    pub(crate) fn finish(mut self, keys: usize) -> Option<Arc<Inputs>> {
+        for (watch, _) in std::mem::take(&mut self.unfinished).into_values() {
+            self.watch_groups(watch.cache(), []);
+            self.add_read(watch, None);
+        }
         if self.watches.is_empty() && self.listed.is_empty() {
             return None;
         }

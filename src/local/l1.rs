@@ -180,6 +180,12 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
         self.ledger.current()
     }
 
+    /// The last tag invalidation, `clear` or gap that a read from now on is sure to see. One that
+    /// is halfway has its number already, so [`Self::sequence`] would count it too soon.
+    pub(crate) fn latest_event(&self) -> Seq {
+        self.ledger.latest_event()
+    }
+
     pub(crate) fn ticket(&self, hash: KeyHash) -> Ticket {
         self.tickets.issue(hash, self.ledger.next())
     }

@@ -93,8 +93,8 @@ impl RunningLoad {
         self.serves.len() > 1
     }
 
-    pub(crate) fn serves(&self, flight: &Arc<Waiters>) -> bool {
-        self.serves.iter().any(|served| Arc::ptr_eq(served, flight))
+    pub(crate) fn serves_only(&self, flight: &Arc<Waiters>) -> bool {
+        self.serves.iter().all(|served| Arc::ptr_eq(served, flight))
     }
 
     /// Whether it must read its inputs strictly, because one of its callers takes nothing stale.

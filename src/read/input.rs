@@ -20,7 +20,7 @@ pub(crate) struct InputTracker<K, V> {
     pub(crate) remote: Option<Arc<Remote<K, V>>>,
 }
 
-/// A read that has begun. If it is dropped, the loader has seen nothing, and nothing is recorded.
+/// A read that has begun. One that is never finished counts as a read that failed.
 pub(crate) struct InputRead {
     load: Arc<RunningLoad>,
     watch: Arc<Watch>,
@@ -30,8 +30,8 @@ pub(crate) struct InputRead {
 impl<K: AnyKey, V: AnyValue> InputTracker<K, V> {
     /// Called before the key is read, so that no write to it can go unnoticed.
     pub(crate) fn begin(&self, load: Arc<RunningLoad>, key: &Key<K>) -> InputRead {
-        let watch = load.inputs().watch_key(&self.watches, key.hash.0);
-        InputRead { load, watch, began: self.l1.sequence() }
+        let watch = load.inputs().begin_read(&self.watches, key.hash.0);
+        InputRead { load, watch, began: self.l1.latest_event() }
     }
 
     /// A reload fires the watch itself, so it needs one from after its own write. That one covers
@@ -42,6 +42,7 @@ impl<K: AnyKey, V: AnyValue> InputTracker<K, V> {
         key: &Key<K>,
         served: &mut Served<V>,
     ) -> InputRead {
+        read.load.inputs().end_read(&read.watch);
         let renewed = self.begin(read.load, key);
         served.overtaken |= !self.l1.holds(key, served.ticket);
         InputRead { began: read.began, ..renewed }
@@ -53,12 +54,13 @@ impl<K: AnyKey, V: AnyValue> InputTracker<K, V> {
         let served = result.as_ref().unwrap_or(&nothing);
         // No write can make a key valid that the validator refuses.
         if served.content.is_none() && self.guards.accepts(&key.value).is_ok_and(|valid| !valid) {
-            return;
+            return read.load.inputs().end_read(&read.watch);
         }
         let tags = tags_of(&served.content);
         let listed = (self.remote.as_ref().zip(served.provenance.fill))
             .and_then(|(remote, fill)| remote.list_input(&key.value, fill, tags));
         let mut inputs = read.load.inputs();
+        inputs.end_read(&read.watch);
         inputs.add_read(read.watch, listed);
         inputs.watch_groups(&self.watches, tags.iter().map(String::as_str));
         // Tags are known only now, so L1 is asked about the time before they were watched.

@@ -4,9 +4,10 @@
 
 use std::hash::BuildHasher;
 use std::num::NonZeroU64;
+use std::sync::LazyLock;
 
 use bytes::{Buf, BufMut};
-use foldhash::quality::FixedState;
+use foldhash::quality::RandomState;
 
 use super::link::RedisTime;
 use crate::entry::Deadlines;
@@ -211,7 +212,9 @@ impl<'a> Body<'a> {
 
     pub(super) fn contents(&self) -> ValueDigest {
         let Self { fill, kind, version, tags, payload, inputs, .. } = self;
-        let digest = FixedState::default().hash_one((kind, version, tags, payload, inputs));
+        // Keyed at random, so that no one can choose two values that collide.
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+        let digest = HASHER.hash_one((kind, version, tags, payload, inputs));
         ValueDigest { fill: *fill, digest }
     }
 

@@ -148,7 +148,8 @@ impl RedisBuilder {
         self
     }
 
-    /// The most that a dead or frozen Redis can cost a call. Default: 200 ms.
+    /// How long Redis may be silent, beyond its measured round trip, before a call goes on without
+    /// it. Default: 200 ms. It need not be raised for a distant Redis or for large values.
     ///
     /// Time in which an overloaded runtime does not run the connection's task is added, up to 2 s.
     ///

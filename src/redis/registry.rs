@@ -11,7 +11,8 @@ use super::replay::ReplayLog;
 use super::status::Status;
 use crate::entry::KeyHash;
 use crate::error::Error;
-use crate::inputs::{Recorder, Watches};
+use crate::inputs::{Recorder, Subject};
+use crate::protocol::AsInput;
 
 pub(super) struct Registry {
     id: u64,
@@ -26,7 +27,7 @@ pub(super) struct Registration {
     types: (TypeId, &'static str),
     status: Arc<Status>,
     log: Arc<Mutex<ReplayLog>>,
-    watches: Arc<Watches>,
+    input: AsInput,
     hash_of: HashOf,
 }
 
@@ -34,23 +35,35 @@ impl Registration {
     pub(super) fn new<K: 'static, V: 'static>(
         status: Arc<Status>,
         log: Arc<Mutex<ReplayLog>>,
-        watches: Arc<Watches>,
+        input: AsInput,
         hash_of: HashOf,
     ) -> Arc<Self> {
         let types = (TypeId::of::<(K, V)>(), type_name::<(K, V)>());
-        Arc::new(Self { types, status, log, watches, hash_of })
+        Arc::new(Self { types, status, log, input, hash_of })
     }
 
     pub(super) fn log(&self) -> &Mutex<ReplayLog> {
         &self.log
     }
 
+    /// An instance that finds its pages in Redis may never call the cache of their rows.
+    pub(super) fn ensure_running(&self) {
+        (self.input.ensure_running)();
+    }
+
     /// Watches an entry of this cache as an input. False if its key is not of this cache's type.
     pub(super) fn watch(&self, key: &[u8], tags: &[&str], recorder: &mut Recorder) -> bool {
         let Some(hash) = (self.hash_of)(key) else { return false };
-        recorder.add_watch(recorder.watch_key(&self.watches, hash.0));
-        recorder.watch_groups(&self.watches, tags.iter().copied());
+        recorder.add_watch(recorder.watch_key(&self.input.watches, hash.0));
+        recorder.watch_groups(&self.input.watches, tags.iter().copied());
         true
+    }
+}
+
+impl Drop for Registration {
+    /// Writes to the cache's keys go on elsewhere, and its dependants would hear none of them.
+    fn drop(&mut self) {
+        self.input.watches.fire(Subject::Clear);
     }
 }
 

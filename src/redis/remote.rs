@@ -32,10 +32,11 @@ use super::waiting::{LeaseEnd, LeaseWaiters};
 use super::write::{Outgoing, WriteSender};
 use crate::entry::{Delivery, Key, Record, Want};
 use crate::error::{Error, ErrorKind};
-use crate::inputs::{ListedInput, Watches};
+use crate::inputs::ListedInput;
 use crate::observe::{Counter, Event, Observer, Stats};
 use crate::protocol::{
-    Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Undelivered, Write,
+    AsInput, Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Undelivered,
+    Write,
 };
 
 pub(crate) struct Remote<K, V> {
@@ -68,7 +69,8 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
         name: &str,
         lifetime: Duration,
         observer: &Arc<Observer<K>>,
-        (sink, watches): (Weak<dyn InvalidationSink<K, V>>, Arc<Watches>),
+        sink: Weak<dyn InvalidationSink<K, V>>,
+        input: AsInput,
     ) -> Result<Option<Self>, Error> {
         options.check()?;
         let RedisOptions { compress_above, max_key_size, max_value_size: max_size, .. } = options;
@@ -96,8 +98,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
             })
         };
         let registry = redis.registry().clone();
-        let _registration =
-            Registration::new::<K, V>(status.clone(), log.clone(), watches, hash_of);
+        let _registration = Registration::new::<K, V>(status.clone(), log.clone(), input, hash_of);
         registry.add(name, &_registration)?;
         let leases = Arc::new(Leases::new(namespace.clone(), options.lease));
         let value_args = Arc::new(ValueArgs::new(metadata.clone()));

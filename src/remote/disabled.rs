@@ -13,10 +13,10 @@ use tokio::time::Instant;
 
 use crate::entry::{Delivery, Key, Record, Want};
 use crate::error::Error;
-use crate::inputs::{ListedInput, Watches};
+use crate::inputs::ListedInput;
 use crate::observe::{Observer, Stats};
 use crate::protocol::{
-    Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Write,
+    AsInput, Committed, Intent, InvalidationSink, Lookup, Query, Readiness, Shutdown, Write,
 };
 
 pub(crate) struct Remote<K, V>(Infallible, PhantomData<fn(K, V)>);
@@ -55,7 +55,8 @@ impl<K, V> Remote<K, V> {
         name: &str,
         lifetime: Duration,
         observer: &Arc<Observer<K>>,
-        local: (Weak<dyn InvalidationSink<K, V>>, Arc<Watches>),
+        sink: Weak<dyn InvalidationSink<K, V>>,
+        input: AsInput,
     ) -> Result<Option<Self>, Error> {
         Ok(None)
     }

@@ -83,6 +83,7 @@ impl<'a> InputCheck<'a> {
     pub(super) fn commands(&mut self) -> Vec<Command> {
         let mut commands = Vec::new();
         for InputCache { names, built, tags, stamps, query, .. } in self.caches.values_mut() {
+            built.iter().for_each(|cache| cache.ensure_running());
             let log = built.first().map(|cache| cache.log());
             let is_queued =
                 |address: &Address| built.iter().any(|it| it.log().lock().covers(address));

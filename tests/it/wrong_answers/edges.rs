@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use herdless::{BoxError, Builder, Cache, Error, Singleflight};
+use herdless::{BoxError, Builder, Cache, Error, LinkState, Singleflight};
 use testbed::{Server, eventually};
 use tokio::runtime::Handle;
 
@@ -177,4 +177,19 @@ async fn a_page_that_gave_up_on_a_slow_row_ends_when_the_row_is_written() {
 
     rows.set(1, 2).await.unwrap();
     assert_eq!(labelled(pages.get_with(&1, || copy(rows.clone(), 1)).await), Some((2, false)));
+}
+
+#[tokio::test]
+async fn a_cache_that_is_only_an_input_of_values_from_redis_does_its_upkeep() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let redis = patient().open(server.url()).unwrap();
+    let rows = origin.serve(lasting("rows").redis(redis.clone())).await;
+    let pages = lasting("pages").redis(redis).build().unwrap();
+    pages.get_with(&1, || copy(rows.clone(), 1)).await.unwrap();
+
+    let redis = patient().open(server.url()).unwrap();
+    let never_called = lasting("rows").redis(redis.clone()).build().unwrap();
+    let pages = lasting("pages").redis(redis).build().unwrap();
+    assert_eq!(value(pages.get_cached(&1).await), Some(1));
+    eventually("it has caught up", || async { never_called.stats().link == LinkState::Up }).await;
 }
