@@ -57,11 +57,11 @@ async fn with_batch_loader(config: &Config) -> Result<LoadingCache<u64, Value>> 
     Ok(cache)
 }
 
-fn page(number: u64, size: u64) -> Range<u64> {
+pub(super) fn page(number: u64, size: u64) -> Range<u64> {
     number * size..(number + 1) * size
 }
 
-async fn get_many(cache: &LoadingCache<u64, Value>, ids: Range<u64>) -> Result<()> {
+pub(super) async fn get_many(cache: &LoadingCache<u64, Value>, ids: Range<u64>) -> Result<()> {
     let values = cache.get_many(ids.clone()).await?;
     ensure!(values.len() == ids.count(), "a batch lacks keys");
     values.iter().try_for_each(|(id, value)| check(Some(value.id), *id))

@@ -2,6 +2,7 @@
 
 mod batches;
 mod local;
+mod nested;
 mod remote;
 mod tags;
 
@@ -21,6 +22,7 @@ pub fn main(rivals: &[Rival]) -> Result<()> {
         local::run(suite).await?;
         remote::run(suite).await?;
         batches::run(suite).await?;
+        nested::run(suite).await?;
         tags::run(suite).await
     })
 }
