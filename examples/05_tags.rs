@@ -4,6 +4,8 @@ use std::convert::Infallible;
 
 use herdless::{BoxError, Cache, LoadingCache};
 
+// With Redis it would derive serde's traits, and other instances would get only what serde writes:
+// a field under `#[serde(skip)]` or `skip_serializing` reaches them as its default.
 struct Post {
     author: &'static str,
 }

@@ -27,10 +27,12 @@ const SCHEMA: &str = "
 
 const PAGE_SIZE: i64 = 20;
 
+/// Other instances get only what serde writes: a field under `#[serde(skip)]` or `skip_serializing`
+/// reaches them as its default.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Product {
     id: i64,
-    name: String,
+    pub(crate) name: String,
     category: String,
 }
 

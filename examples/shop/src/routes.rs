@@ -32,7 +32,7 @@ pub(crate) fn router(shop: Shop) -> Router {
         .route("/products/{id}", get(product).put(put_product))
         .route("/products/{id}/stock", get(stock))
         .route("/products/{id}/orders", post(order))
-        .route("/categories/{category}/{number}", get(page))
+        .route("/categories/{category}/{number}", get(listing))
         .route("/hot-keys", get(hot_keys))
         .route("/stats", get(stats))
         .route("/metrics", get(metrics))
@@ -50,18 +50,14 @@ async fn stock(State(shop): State<Shop>, Path(id): Path<i64>) -> Result<Response
     Ok(labelled(shop.caches.stock.get(&id).await?.ok_or(NOT_FOUND)?))
 }
 
+/// It is stale if its list of ids, or any product on it, was.
+async fn listing(State(shop): State<Shop>, Path(page): Path<Page>) -> Result<Response, Failure> {
+    Ok(labelled(shop.caches.listings.get(&page).await?.ok_or(NOT_FOUND)?))
+}
+
 fn labelled(value: Cached<impl Serialize>) -> Response {
     let age = [(AGE, value.age().as_secs().to_string())];
     (age, [(STALE, value.is_stale().to_string())], Json(value)).into_response()
-}
-
-/// However many of the products are missing, they cost one exchange with Redis and one query.
-async fn page(State(shop): State<Shop>, Path(page): Path<Page>) -> Result<Response, Failure> {
-    let ids = shop.caches.pages.get(&page).await?.filter(|ids| !ids.is_empty()).ok_or(NOT_FOUND)?;
-    let found = shop.caches.products.get_many(ids.iter().copied()).await?;
-    let stale = ids.is_stale() || found.values().any(Cached::is_stale);
-    let products: Vec<_> = ids.iter().filter_map(|id| found.get(id)).collect();
-    Ok(([(STALE, stale.to_string())], Json(products)).into_response())
 }
 
 async fn put_product(
@@ -75,9 +71,9 @@ async fn put_product(
     let Shop { db, caches, writes, .. } = shop;
     let write = writes.spawn(async move {
         let old_category = db.put(id, &edit).await?;
-        // For a new product, these end a remembered "does not exist".
-        let mut sent =
-            vec![caches.products.invalidate(&id).await, caches.stock.invalidate(&id).await];
+        // This also ends the product's stock count and every listing that shows it.
+        let mut sent = vec![caches.products.invalidate(&id).await];
+        // Which ids are on a page comes from a query, which no cache can see into.
         if old_category.as_ref() != Some(&edit.category) {
             for category in old_category.iter().chain([&edit.category]) {
                 sent.push(caches.pages.invalidate_tag(category).await);
@@ -109,10 +105,13 @@ async fn hot_keys(State(shop): State<Shop>) -> Json<Vec<HotKey<i64>>> {
 }
 
 async fn stats(State(shop): State<Shop>) -> Json<BTreeMap<&'static str, Stats>> {
-    let Caches { products, pages, stock } = shop.caches;
-    Json(
-        [("products", products.stats()), ("pages", pages.stats()), ("stock", stock.stats())].into(),
-    )
+    let Caches { products, pages, stock, listings } = shop.caches;
+    Json(BTreeMap::from([
+        ("products", products.stats()),
+        ("pages", pages.stats()),
+        ("stock", stock.stats()),
+        ("listings", listings.stats()),
+    ]))
 }
 
 async fn metrics(State(shop): State<Shop>) -> String {
@@ -130,6 +129,10 @@ impl Failure {
 
 impl From<herdless::Error> for Failure {
     fn from(error: herdless::Error) -> Self {
+        // A loader that reads another cache fails with that cache's error.
+        if let Some(inner) = error.loader_error::<herdless::Error>() {
+            return inner.clone().into();
+        }
         match error.kind() {
             ErrorKind::Overloaded | ErrorKind::Timeout => Self(StatusCode::SERVICE_UNAVAILABLE),
             _ => Self::internal(error),

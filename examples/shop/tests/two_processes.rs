@@ -16,7 +16,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-const CACHES: [&str; 3] = ["products", "pages", "stock"];
+const CACHES: [&str; 4] = ["products", "pages", "stock", "listings"];
 
 struct Shop {
     process: Child,
@@ -137,8 +137,8 @@ impl Pair {
         [&self.a, &self.b].into_iter().cycle().take(count)
     }
 
-    async fn product_loads(&self) -> u64 {
-        let loads = join_all(self.in_turn(2).map(|shop| shop.stat("products", "loads"))).await;
+    async fn loads(&self, cache: &str) -> u64 {
+        let loads = join_all(self.in_turn(2).map(|shop| shop.stat(cache, "loads"))).await;
         loads.iter().map(|loads| loads.as_u64().unwrap()).sum()
     }
 
@@ -153,20 +153,20 @@ async fn a_herd_on_both_processes_is_one_query() {
     for reply in join_all(shops.in_turn(60).map(|shop| shop.get("/products/42"))).await {
         assert_eq!(reply.json(), json!({ "id": 42, "name": "Product 42", "category": "music" }));
     }
-    assert_eq!(shops.product_loads().await, 1);
+    assert_eq!(shops.loads("products").await, 1);
 
     for reply in join_all(shops.in_turn(60).map(|shop| shop.get("/products/5000"))).await {
         assert_eq!(reply.status, StatusCode::NOT_FOUND);
     }
     assert_eq!(shops.a.get("/products/-1").await.status, StatusCode::NOT_FOUND);
-    assert_eq!(shops.product_loads().await, 2);
+    assert_eq!(shops.loads("products").await, 2);
 
     for shop in shops.in_turn(2) {
         let page = shop.get("/categories/books/2").await.json();
         let ids: Vec<_> = page.as_array().unwrap().iter().map(|item| item["id"].clone()).collect();
         assert_eq!(ids, (84..=160).step_by(4).collect::<Vec<_>>());
     }
-    assert_eq!(shops.product_loads().await, 3);
+    assert_eq!(shops.loads("products").await, 3);
     shops.stop().await;
 }
 
@@ -178,6 +178,7 @@ async fn an_update_shows_at_once_here_and_on_the_notice_there() {
         assert_eq!(shop.get("/categories/books/1").await.json()[0]["name"], "Product 4");
         assert_eq!(shop.get("/categories/toys/1").await.status, StatusCode::NOT_FOUND);
         assert_eq!(shop.get("/products/5000").await.status, StatusCode::NOT_FOUND);
+        assert_eq!(shop.get("/products/5000/stock").await.status, StatusCode::NOT_FOUND);
     }
 
     assert_eq!(a.put(4, "Kite", "toys").await, StatusCode::NO_CONTENT);
@@ -188,7 +189,35 @@ async fn an_update_shows_at_once_here_and_on_the_notice_there() {
 
     assert_eq!(b.put(5000, "Yo-yo", "toys").await, StatusCode::CREATED);
     assert_eq!(b.get("/products/5000").await.json()["name"], "Yo-yo");
+    assert_eq!(b.get("/products/5000/stock").await.json(), 0);
     a.comes_to_show("/categories/toys/1", "/1/name", json!("Yo-yo")).await;
+    shops.stop().await;
+}
+
+#[tokio::test]
+async fn a_listing_follows_its_products_and_their_stock() {
+    const BOOKS: &str = "/categories/books/1";
+    let shops = Pair::start().await;
+    let Pair { a, b, .. } = &shops;
+    for shop in [a, b] {
+        let first = json!({ "id": 4, "name": "Product 4", "stock": 10 });
+        assert_eq!(shop.get(BOOKS).await.json()[0], first);
+    }
+    // B has the listing from Redis, and has read none of its inputs.
+    assert_eq!(shops.loads("listings").await, 1);
+
+    // Product 7 is not a book.
+    assert_eq!(a.order(7).await, StatusCode::CREATED);
+    assert_eq!(a.get(BOOKS).await.json()[0]["stock"], 10);
+    assert_eq!(shops.loads("listings").await, 1);
+
+    assert_eq!(a.order(4).await, StatusCode::CREATED);
+    assert_eq!(a.get(BOOKS).await.json()[0]["stock"], 9);
+    b.comes_to_show(BOOKS, "/0/stock", json!(9)).await;
+
+    assert_eq!(b.put(8, "Atlas", "books").await, StatusCode::NO_CONTENT);
+    assert_eq!(b.get(BOOKS).await.json()[1]["name"], "Atlas");
+    a.comes_to_show(BOOKS, "/1/name", json!("Atlas")).await;
     shops.stop().await;
 }
 
@@ -213,6 +242,7 @@ async fn without_redis_products_go_stale_and_stock_stays_true() {
     let Pair { a, b, redis, .. } = &shops;
     assert_eq!(b.get("/products/7").await.json()["name"], "Product 7");
     assert_eq!(b.get("/products/7/stock").await.json(), 10);
+    assert_eq!(b.get("/categories/tools/1").await.json()[1]["stock"], 10);
 
     redis.kill();
     for cache in CACHES {
@@ -222,12 +252,16 @@ async fn without_redis_products_go_stale_and_stock_stays_true() {
     assert_eq!(a.order(7).await, StatusCode::CREATED);
     assert_eq!(a.get("/products/7").await.json()["name"], "Hammer");
 
+    let listing = b.get("/categories/tools/1").await;
+    assert_eq!((&listing.json()[1]["stock"], listing.stale), (&json!(10), true));
     let (product, stock) = (b.get("/products/7").await, b.get("/products/7/stock").await);
     assert_eq!((&product.json()["name"], product.stale), (&json!("Product 7"), true));
     assert_eq!((stock.json(), stock.stale), (json!(9), false));
 
     redis.restart().await;
     b.comes_to_show("/products/7", "/name", json!("Hammer")).await;
+    let hammer = json!({ "id": 7, "name": "Hammer", "stock": 9 });
+    b.comes_to_show("/categories/tools/1", "/1", hammer).await;
     shops.stop().await;
 }
 
