@@ -123,7 +123,7 @@ impl Pages {
 
     /// Loads the pages below `count`, none of which may be cached.
     async fn load(&self, count: u64) -> Result<()> {
-        let (before, tasks) = (self.source.loads(), if count % 16 == 0 { 16 } else { 1 });
+        let (before, tasks) = (self.source.loads(), if count.is_multiple_of(16) { 16 } else { 1 });
         drive(&self.reader(u64::MAX), 0, tasks, count / tasks).await?;
         ensure!(self.source.loads() - before == count, "a page outlived one of its rows");
         settle(&self.cache).await;
