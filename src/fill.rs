@@ -336,15 +336,17 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         remote: &Remote<K, V>,
         mut loaded: Vec<Loaded<K, V>>,
     ) -> Vec<Loaded<K, V>> {
+        // It stays open until Redis has answered, which makes the next batch wait for more members.
+        let _open_batch;
         // A reload goes alone, since it may have to wait for Redis again.
         if let [Loaded { job, .. }] = &loaded[..]
             && (job.step == Step::Load && job.want != Want::Reload)
             && let Some(batch) = self.batch_for(std::slice::from_ref(job))
         {
-            match self.batchers.commits.join(batch, loaded.swap_remove(0)) {
-                Some(batch) => loaded = batch.close().await,
-                None => return loaded,
-            }
+            let joined = self.batchers.commits.join(batch, loaded.swap_remove(0));
+            let Some(batch) = joined else { return loaded };
+            loaded = batch.close().await;
+            _open_batch = batch;
         }
         let still_wanted =
             loaded.iter_mut().filter_map(|Loaded { job, ticket, value, committed, .. }| {
