@@ -33,6 +33,14 @@ impl Time {
         Self(nanos(START.elapsed()))
     }
 
+    /// Now, or up to 20 µs later. What is still fresh by then is fresh now.
+    #[inline]
+    pub(crate) fn now_at_most() -> Self {
+        thread_local!(static BOUND: UpperBound = const { UpperBound::new() });
+        let counter = (COUNTER.delta_as_nanos(0, COUNTER.raw()) & i64::MAX as u64) as i64;
+        BOUND.with(|bound| bound.get(counter, Self::now))
+    }
+
     /// Zero if `earlier` is in fact later.
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
@@ -140,16 +148,14 @@ impl Clock {
         Time::now()
     }
 
-    /// Now, or up to 20 µs later. What is still fresh by then is fresh now.
+    /// See [`Time::now_at_most`].
     #[inline]
     pub(crate) fn now_at_most(&self) -> Time {
-        thread_local!(static BOUND: UpperBound = const { UpperBound::new() });
         #[cfg(feature = "test-util")]
         if self.manual.is_some() {
             return self.now();
         }
-        let counter = (COUNTER.delta_as_nanos(0, COUNTER.raw()) & i64::MAX as u64) as i64;
-        BOUND.with(|bound| bound.get(counter, Time::now))
+        Time::now_at_most()
     }
 }
 

@@ -192,7 +192,7 @@ where
     /// The map frees removed entries 32 at a time on each thread, which a few large values would
     /// take long to reach. Freeing sooner interrupts every core, so a burst does it only now and then.
     fn flush(&self) {
-        let now = Time::now();
+        let now = Time::now_at_most();
         if now >= self.next_flush.get() {
             self.next_flush.set(now + FLUSH_PAUSE);
             self.shared.map.guard().flush();

@@ -44,6 +44,18 @@ async fn concurrent_reads_share_commands_and_each_gets_its_own_result() {
 }
 
 #[tokio::test]
+async fn concurrent_loads_share_their_commits() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let cache = origin.serve(shared(&server.url())).await;
+    let (mark, keys) = (server.commands().await, Vec::from_iter(0..200));
+    join_all(keys.iter().map(|key| cache.get(key))).await;
+    // Each exchange of commits reads the metadata once.
+    let exchanges = server.commands_since(&mark).await.of("zmscore");
+    assert_eq!(origin.loads(), 200);
+    assert!((1..40).contains(&exchanges), "{exchanges} exchanges");
+}
+
+#[tokio::test]
 async fn a_plain_read_does_not_wait_for_a_lease_on_a_server_that_refuses_writes() {
     let (server, origin) = (Server::start().await, Origin::default());
     let [holder, reader] = used_to_hits(&server, &origin).await;
