@@ -110,8 +110,9 @@ async fn read_chunk<'a, K: AnyKey, V: AnyValue>(
         }
     }
     reader.filler.start(refreshes, Ok(loader.share()), Purpose::Background);
-    // The flights that the misses come to lead within one poll are started as one fill.
-    std::future::poll_fn(|context| {
+    // The flights that the misses come to lead within one poll are started as one fill. So tokio's
+    // budget must not cut a poll short.
+    tokio::task::unconstrained(std::future::poll_fn(|context| {
         let mut next = misses.poll_next_unpin(context);
         while let Poll::Ready(Some(answer)) = next {
             answers.push(answer);
@@ -120,7 +121,7 @@ async fn read_chunk<'a, K: AnyKey, V: AnyValue>(
         let jobs = std::mem::take(&mut *jobs.lock());
         reader.filler.start(jobs, Ok(loader.share()), Purpose::Caller(call.deadline));
         next.map(drop)
-    })
+    }))
     .await;
     answers
 }

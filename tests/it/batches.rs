@@ -158,6 +158,20 @@ async fn a_batch_loads_what_it_won_before_it_waits_for_a_peer() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_caller_that_has_used_up_its_turn_still_makes_one_batch() {
+    let table = Table::default();
+    let cache = table.serve(local()).await;
+    // The parts of a batch that was split can meet again by chance.
+    for keys in (0..50).map(|round| round * 100..(round + 1) * 100) {
+        while tokio::task::coop::has_budget_remaining() {
+            tokio::task::consume_budget().await;
+        }
+        assert_eq!(rows(cache.get_many(keys.clone()).await), at_version(1, keys));
+    }
+    assert_eq!(table.calls().len(), 50);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn fifty_thousand_keys_go_in_chunks() {
     let (server, table) = (Server::start().await, Table::default());
     let a = table.serve(shared(&server.url()).load_timeout(ms(60_000)).lease(ms(60_000))).await;

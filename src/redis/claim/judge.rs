@@ -90,7 +90,8 @@ impl<V: 'static> Judge<'_, V> {
         let lacking =
             |stale| Judgement::Lacking { stale, lease, old_value: OldValue::Keep(body.contents()) };
         let is_acceptable = now < self.query.want.met_until(&deadlines);
-        if !is_acceptable && !(self.query.takes_stale && now < deadlines.stale_until) {
+        let may_stand_in = self.query.takes_stale && now < deadlines.stale_until;
+        if !is_acceptable && !may_stand_in {
             return lacking(None);
         }
         match self.values.unpack(body, deadlines, self.inputs.clone()) {

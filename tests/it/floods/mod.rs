@@ -1,4 +1,3 @@
 //! Promise 5: the cache itself never floods the origin or stalls its callers.
 
 mod hot_writes;
-mod slow_links;

@@ -5,8 +5,8 @@ mod ready;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use herdless::{Cache, Delivery, LinkState, Redis, RedisBuilder, Source};
-use testbed::{Relay, Server, eventually};
+use herdless::{Delivery, LinkState, Redis, RedisBuilder, Source};
+use testbed::{Server, eventually};
 
 use crate::one_load::rig::{
     FOREVER, KEY, Pair, fresh, promptly, stale, until, until_down, until_no_entries, until_up,
@@ -102,29 +102,6 @@ async fn the_link_is_back_within_two_seconds() {
     let up = || async { pair.a.stats().link == LinkState::Up };
     testbed::within(ms(2_000), "the link is back", up).await;
     pair.finish().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_thousand_caches_far_from_redis_are_back_within_two_seconds() {
-    let server = Server::start().await;
-    let relay = Relay::start(&server).await;
-    relay.all().delay(ms(75));
-    let redis = link().open(relay.url()).unwrap();
-    let cache = |number| Cache::builder(format!("cache {number}")).redis(redis.clone()).build();
-    let caches: Vec<Cache<u64, u64>> = (0..1_000).map(|number| cache(number).unwrap()).collect();
-    let caches = &caches;
-    let all_are = |state| async move { caches.iter().all(|cache| cache.stats().link == state) };
-    join_all(caches.iter().map(Cache::ready)).await;
-    eventually("all are up", || all_are(LinkState::Up)).await;
-
-    relay.all().disconnect();
-    eventually("all are down", || all_are(LinkState::Down)).await;
-    relay.all().restore();
-    relay.all().delay(ms(75));
-    let restored = Instant::now();
-    testbed::within(ms(2_000), "all are back", || all_are(LinkState::Up)).await;
-    println!("back after {:?}", restored.elapsed());
-    assert_idle(caches).await;
 }
 
 #[tokio::test]

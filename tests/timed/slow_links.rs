@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use herdless::{Cache, Delivery, LinkState, Redis, Source};
 use testbed::{Relay, Server, eventually, within};
 
+use crate::alone;
 use crate::support::{Instance, Origin, assert_idle, local, ms, patient, shared, spawn_get, value};
 
 type Texts = Cache<u64, String>;
@@ -86,6 +87,7 @@ async fn assert_in_redis(reader: &Texts, keys: Range<u64>, size: usize) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn large_reads_cause_no_load_and_hold_up_no_small_one() {
+    let _alone = alone().await;
     for (count, size, bandwidth) in TRANSFERS {
         let rig = Rig::start().await;
         rig.peer.set_many((0..2 * count).map(|key| (key, "x".repeat(size)))).await.unwrap();
@@ -100,6 +102,7 @@ async fn large_reads_cause_no_load_and_hold_up_no_small_one() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn large_sets_and_commits_are_stored_and_hold_up_no_small_read() {
+    let _alone = alone().await;
     for (count, size, bandwidth) in TRANSFERS {
         let rig = Rig::start().await;
         rig.relay.all().bandwidth(bandwidth);
@@ -118,6 +121,7 @@ async fn large_sets_and_commits_are_stored_and_hold_up_no_small_read() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn without_the_right_to_rename_a_large_set_is_still_stored() {
+    let _alone = alone().await;
     let rig = Rig::start().await;
     rig.server.run::<()>(&["ACL", "SETUSER", "default", "-rename"]).await;
     let writer = texts(Redis::open(rig.relay.url()).unwrap()).await;
@@ -129,6 +133,7 @@ async fn without_the_right_to_rename_a_large_set_is_still_stored() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn a_large_set_that_is_cancelled_does_not_overtake_the_next_write() {
+    let _alone = alone().await;
     let rig = Rig::start().await;
     rig.relay.commands().requests().hold_from("xxxxxxxx");
     tokio::select! {
@@ -144,6 +149,7 @@ async fn a_large_set_that_is_cancelled_does_not_overtake_the_next_write() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn large_values_share_the_first_connection_if_a_second_is_refused() {
+    let _alone = alone().await;
     let rig = Rig::start().await;
     rig.relay.commands().refuse();
     assert_eq!(rig.large.set(1, "x".repeat(200_000)).await.unwrap(), Delivery::Confirmed);
@@ -153,6 +159,7 @@ async fn large_values_share_the_first_connection_if_a_second_is_refused() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn a_frozen_server_costs_one_deadline_whatever_the_size() {
+    let _alone = alone().await;
     let rig = Rig::start().await;
     let values = || (0..30).map(|key| (key, "x".repeat(200_000))).collect::<Vec<_>>();
     assert_eq!(rig.large.set_many(values()).await.unwrap(), Delivery::Confirmed);
@@ -168,6 +175,7 @@ async fn a_frozen_server_costs_one_deadline_whatever_the_size() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn commands_succeed_once_a_long_round_trip_has_been_measured() {
+    let _alone = alone().await;
     let at = |round_trip: u64| async move {
         let rig = Rig::start().await;
         let Rig { relay, small, server, origin, .. } = &rig;
@@ -202,6 +210,7 @@ async fn commands_succeed_once_a_long_round_trip_has_been_measured() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_link_comes_up_far_from_a_redis_that_needs_a_password() {
+    let _alone = alone().await;
     let server = Server::start().await;
     let relay = Relay::start(&server).await;
     server.run::<()>(&["ACL", "SETUSER", "app", "on", ">secret", "~*", "&*", "+@all"]).await;
@@ -215,6 +224,7 @@ async fn a_link_comes_up_far_from_a_redis_that_needs_a_password() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_new_instance_far_from_a_warm_redis_loads_nothing_while_it_connects() {
+    let _alone = alone().await;
     let (server, origin) = (Server::start().await, Origin::default());
     let warm = origin.serve(shared(&server.url())).await;
     warm.set_many((0..1_000).map(|key| (key, 2))).await.unwrap();
@@ -235,6 +245,7 @@ async fn a_new_instance_far_from_a_warm_redis_loads_nothing_while_it_connects() 
 
 #[tokio::test(flavor = "multi_thread")]
 async fn many_caches_are_back_within_two_seconds_of_a_blip() {
+    let _alone = alone().await;
     for (count, round_trip) in [(20, ms(50)), (200, ms(5)), (1_000, ms(150))] {
         let server = Server::start().await;
         let relay = Relay::start(&server).await;
