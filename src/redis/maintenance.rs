@@ -17,8 +17,11 @@ use super::value_args::ValueArgs;
 use super::write::WriteSender;
 use crate::clock::Time;
 use crate::error::{Error, ErrorKind};
+use crate::policy::backoff;
 
 const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// After rounds that go unanswered. With jitter, the longest still catches up within 2 s of Redis.
+const BACK_OFF: (Duration, Duration) = (Duration::from_millis(400), Duration::from_millis(750));
 
 pub(super) struct Maintenance {
     pub(super) namespace: Arc<Namespace>,
@@ -35,10 +38,15 @@ impl Maintenance {
     /// Never returns.
     pub(super) async fn run(&self) {
         let mut pruned_at = Time::LONG_AGO;
+        let mut pauses = None;
         loop {
             let catching_up = matches!(self.status.phase(), Phase::CatchingUp | Phase::Impaired(_));
             let outcome = self.round(catching_up).await;
             let failed = outcome.is_err();
+            pauses = outcome
+                .as_ref()
+                .is_err_and(Fault::is_unanswered)
+                .then(|| pauses.unwrap_or_else(|| backoff(BACK_OFF.0, BACK_OFF.1)));
             self.status.update(|phase| match (phase, outcome) {
                 (Phase::CatchingUp | Phase::Impaired(_), outcome) if catching_up => {
                     Some(outcome.map_or_else(|fault| Phase::Impaired(fault.error), |()| Phase::Up))
@@ -58,7 +66,8 @@ impl Maintenance {
             }
             if failed {
                 // Not woken by writes, or replays that fail would follow their rate.
-                self.status.wait_for(heartbeat(), |phase| matches!(phase, Phase::CatchingUp)).await;
+                let pause = pauses.as_mut().and_then(Iterator::next).unwrap_or_else(heartbeat);
+                self.status.wait_for(pause, |phase| matches!(phase, Phase::CatchingUp)).await;
             } else {
                 let _ = tokio::time::timeout(heartbeat(), self.wake.notified()).await;
             }

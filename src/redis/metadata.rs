@@ -14,7 +14,7 @@ use tokio::time::timeout_at;
 
 use super::envelope::{Generation, MetadataVersion, TagCounter};
 use super::keys::Names;
-use super::link::{Command, Fault, Reply};
+use super::link::{Command, Fault, Reply, Script};
 use super::namespace::Namespace;
 use super::replay::ReplayLog;
 use super::scripts;
@@ -22,7 +22,7 @@ use super::scripts;
 /// How long the metadata outlasts the last instance that used it, and that instance's entries.
 const LINGER: Duration = Duration::from_secs(86_400);
 /// A score is a double, which holds this many bits exactly.
-const GENERATION_MASK: u64 = (1 << 52) - 1;
+const SCORE_MASK: u64 = (1 << 52) - 1;
 
 pub(super) struct Metadata {
     namespace: Arc<Namespace>,
@@ -216,15 +216,22 @@ impl Metadata {
     /// Makes the metadata if it is lost or its counter is below `least`. Otherwise it drops the
     /// expired records, and renews the key's expiry.
     pub(super) async fn open(&self, least: TagCounter) -> Result<MetadataVersion, Fault> {
-        let retention = self.retention();
-        let generation = (self.namespace.token().0.get() & GENERATION_MASK).max(1);
-        let open = Command::script(&scripts::OPEN, &self.namespace.names.metadata)
-            .arg(retention)
-            .arg(generation)
-            .arg(retention + LINGER)
-            .arg(least.0);
+        let open = self.with_new_generation(&scripts::OPEN).arg(least.0);
         let (generation, counter) = self.namespace.run_one(open).await?.parse()?;
         Ok(MetadataVersion { generation: Generation(generation), counter: TagCounter(counter) })
+    }
+
+    /// The start of a script that may begin a generation. None is offered twice, even by a replay,
+    /// or the entries that it once had would come back.
+    pub(super) fn with_new_generation(&self, script: &'static Script) -> Command {
+        Command::script(script, &self.namespace.names.metadata)
+            .arg(self.retention())
+            .arg(self.unique_score())
+            .arg(self.retention() + LINGER)
+    }
+
+    pub(super) fn unique_score(&self) -> u64 {
+        (self.namespace.token().0.get() & SCORE_MASK).max(1)
     }
 
     /// The command that reads these tags' records. Its reply goes to [`Self::records`].

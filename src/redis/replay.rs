@@ -31,6 +31,18 @@ pub(super) enum Target {
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Mark(u64);
 
+/// Names one `clear` or tag invalidation, which Redis then runs once: see `lua/receipt.lua`.
+/// It stands only for writes that were made before it was first sent.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt(pub(super) u64);
+
+struct Queued {
+    mark: Mark,
+    reason: Reason,
+    /// Set once Redis may have run it.
+    receipt: Option<Receipt>,
+}
+
 /// Why a write is queued. Where there are two reasons, the greater counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Reason {
@@ -44,7 +56,7 @@ pub(super) struct ReplayLog {
     /// The most unconfirmed writes. Lost ones are bounded by [`MAX_RECENT`].
     capacity: usize,
     unconfirmed: usize,
-    queued: HashMap<Target, (Mark, Reason)>,
+    queued: HashMap<Target, Queued>,
     mark: Mark,
     own: Recent,
     /// Peers' writes are remembered too, since their authors may be gone by the failover.
@@ -142,31 +154,56 @@ impl ReplayLog {
 
     /// The queued writes that this instance made itself.
     pub(super) fn own_targets(&self) -> Vec<Target> {
-        let own = self.queued.iter().filter(|(_, (_, reason))| *reason != Reason::PeersWriteLost);
+        let own = self.queued.iter().filter(|(_, it)| it.reason != Reason::PeersWriteLost);
         own.map(|(target, _)| target.clone()).collect()
     }
 
     /// Queues a write that Redis has not confirmed. A queue that overflows becomes a `clear`.
     pub(super) fn queue(&mut self, target: Target) {
-        self.insert(target, Reason::Unconfirmed);
+        self.queue_sent(target, None);
+    }
+
+    /// The same for a write that Redis may have run under this receipt.
+    pub(super) fn queue_sent(&mut self, target: Target, receipt: Option<Receipt>) {
+        // The write that is queued already may have been made after this one ran.
+        let receipt = receipt.filter(|_| !self.is_queued(&target));
+        self.insert_sent(target, Reason::Unconfirmed, receipt);
         if self.unconfirmed > self.capacity {
             self.insert(Target::All, Reason::Unconfirmed);
         }
     }
 
-    fn insert(&mut self, mut target: Target, mut reason: Reason) {
-        if target == Target::All || self.is_queued(&Target::All) {
-            reason = self.queued.values().map(|(_, reason)| *reason).fold(reason, Ord::max);
+    /// The receipt for a replay of this write: the one that it has, or else `new` from now on.
+    pub(super) fn receipt(&mut self, target: &Target, new: Receipt) -> Receipt {
+        self.queued.get_mut(target).map_or(new, |queued| *queued.receipt.get_or_insert(new))
+    }
+
+    fn insert(&mut self, target: Target, reason: Reason) {
+        self.insert_sent(target, reason, None);
+    }
+
+    fn insert_sent(
+        &mut self,
+        mut target: Target,
+        mut reason: Reason,
+        mut receipt: Option<Receipt>,
+    ) {
+        // Only a `clear` that is sure to run after them stands for the other writes.
+        let clear_is_to_come = (target == Target::All && receipt.is_none())
+            || self.queued.get(&Target::All).is_some_and(|clear| clear.receipt.is_none());
+        if clear_is_to_come {
+            receipt = None;
+            reason = self.queued.values().map(|it| it.reason).fold(reason, Ord::max);
             (target, self.queued, self.unconfirmed) = (Target::All, HashMap::default(), 0);
         }
         let reason = self.remove(&target).map_or(reason, |earlier| earlier.max(reason));
         self.mark.0 += 1;
         self.unconfirmed += usize::from(reason == Reason::Unconfirmed);
-        self.queued.insert(target, (self.mark, reason));
+        self.queued.insert(target, Queued { mark: self.mark, reason, receipt });
     }
 
     fn remove(&mut self, target: &Target) -> Option<Reason> {
-        let (_, reason) = self.queued.remove(target)?;
+        let reason = self.queued.remove(target)?.reason;
         self.unconfirmed -= usize::from(reason == Reason::Unconfirmed);
         Some(reason)
     }
@@ -176,7 +213,7 @@ impl ReplayLog {
         if !self.replication_ids.contains(&replication_id) {
             return self.insert(target, Reason::OwnWriteLost);
         }
-        if self.queued.get(&target).is_some_and(|(queued, _)| *queued <= sent) {
+        if self.queued.get(&target).is_some_and(|queued| queued.mark <= sent) {
             self.remove(&target);
         }
         self.own.insert(target, replication_id);
@@ -188,7 +225,7 @@ impl ReplayLog {
         if !self.replication_ids.contains(&replication_id) {
             return self.insert(target, Reason::PeersWriteLost);
         }
-        if self.queued.get(&target).is_some_and(|(_, reason)| *reason == Reason::PeersWriteLost) {
+        if self.queued.get(&target).is_some_and(|it| it.reason == Reason::PeersWriteLost) {
             self.remove(&target);
         }
         self.heard.insert(target, replication_id);
@@ -341,7 +378,8 @@ mod tests {
                 });
                 assert!(safe, "the write of step {made} is neither in Redis nor queued");
             }
-            let unconfirmed = self.log.queued.values().filter(|it| it.1 == Reason::Unconfirmed);
+            let unconfirmed =
+                self.log.queued.values().filter(|it| it.reason == Reason::Unconfirmed);
             assert_eq!(unconfirmed.count(), self.log.unconfirmed);
             assert!(self.log.unconfirmed <= self.log.capacity);
             for key in 0..KEYS {
@@ -392,6 +430,17 @@ mod tests {
         log.follow_failover(&[new, other]);
         assert!(log.own_targets() == [target(1)]);
         assert!(log.len() == 2 && log.covers(&address(3)));
+    }
+
+    #[test]
+    fn a_receipt_stands_for_no_write_that_may_be_later() {
+        let (mut log, new) = (ReplayLog::new(10), Receipt(9));
+        log.queue(target(0));
+        log.queue_sent(Target::All, Some(Receipt(1)));
+        log.queue(target(1));
+        assert_eq!((log.len(), log.receipt(&Target::All, new).0), (3, 1));
+        log.queue_sent(Target::All, Some(Receipt(2)));
+        assert_eq!((log.len(), log.receipt(&Target::All, new).0), (1, 9));
     }
 
     #[test]

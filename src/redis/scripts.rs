@@ -18,6 +18,7 @@ script!(RELEASE, 3, "header", "release");
 script!(COMMIT, 4, "header", "store", "commit");
 script!(WRITE, 5, "store", "write");
 script!(OPEN, 6, "metadata", "open");
-script!(TAG, 7, "metadata", "tag");
+script!(TAG, 7, "metadata", "receipt", "tag");
 script!(CHECK_ACL, 8, "check_acl");
 script!(REFRESH, 9, "header", "refresh");
+script!(CLEAR, 10, "metadata", "receipt", "clear");

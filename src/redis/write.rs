@@ -13,7 +13,7 @@ use super::link::{Command, Fault, MAX_BYTES_PER_EXCHANGE, Reply};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
 use super::notice::Topic;
-use super::replay::{Mark, ReplayLog, Target};
+use super::replay::{Mark, Receipt, ReplayLog, Target};
 use super::scripts;
 use super::value_args::ValueArgs;
 use super::values::Packed;
@@ -23,6 +23,26 @@ const MAX_WRITES_PER_EXCHANGE: usize = 500;
 
 /// What a write invalidates, and for a `set` the value that it stores there.
 pub(super) type Encoded = (Target, Option<Packed>);
+
+struct Unconfirmed {
+    target: Target,
+    value: Option<Packed>,
+    /// Set once Redis may have run it. Only the writes of the metadata have one.
+    receipt: Option<Receipt>,
+}
+
+#[derive(Clone, Copy)]
+enum Attempt {
+    /// With no metadata version, a `set` only deletes.
+    First(Option<MetadataVersion>),
+    Replay,
+}
+
+impl From<Encoded> for Unconfirmed {
+    fn from((target, value): Encoded) -> Self {
+        Self { target, value, receipt: None }
+    }
+}
 
 pub(super) struct WriteSender {
     pub(super) namespace: Arc<Namespace>,
@@ -38,7 +58,7 @@ pub(super) struct WriteSender {
 /// One call's writes. Any that is not confirmed is queued, even if the caller is cancelled.
 pub(crate) struct Outgoing<'a> {
     sender: &'a WriteSender,
-    unconfirmed: VecDeque<Encoded>,
+    unconfirmed: VecDeque<Unconfirmed>,
     _in_progress: TaskTrackerToken,
 }
 
@@ -58,10 +78,11 @@ impl WriteSender {
         for chunk in targets.chunks(MAX_WRITES_PER_EXCHANGE) {
             let mut writes: VecDeque<_> = {
                 let log = self.log.lock();
-                chunk.iter().filter(|it| log.is_queued(it)).map(|it| (it.clone(), None)).collect()
+                let queued = chunk.iter().filter(|it| log.is_queued(it));
+                queued.map(|it| (it.clone(), None).into()).collect()
             };
             let count = writes.len();
-            let sent = self.send(&mut writes, None).await;
+            let sent = self.send(&mut writes, Attempt::Replay).await;
             if sent.as_ref().is_err_and(|fault| fault.is_unanswered() || writes.len() == count) {
                 return sent;
             }
@@ -70,34 +91,37 @@ impl WriteSender {
         outcome
     }
 
-    /// Leaves the writes that were not confirmed. With no metadata version, a `set` only deletes.
+    /// Leaves the writes that were not confirmed.
     async fn send(
         &self,
-        writes: &mut VecDeque<Encoded>,
-        metadata: Option<MetadataVersion>,
+        writes: &mut VecDeque<Unconfirmed>,
+        attempt: Attempt,
     ) -> Result<(), Fault> {
         let (mut unsent, mut outcome) = (writes.len(), Ok(()));
         while unsent > 0 {
+            // Read before the receipts, which must stand for every write that it settles.
             let sent = self.log.lock().mark();
             let mut bytes = 0;
-            let fits = |(_, value): &&Encoded| {
+            let fits = |write: &&mut Unconfirmed| {
                 let room = bytes < MAX_BYTES_PER_EXCHANGE;
-                bytes += value.as_ref().map_or(0, Packed::len);
+                bytes += write.value.as_ref().map_or(0, Packed::len);
                 room
             };
-            let batch = writes.iter().take(unsent.min(MAX_WRITES_PER_EXCHANGE)).take_while(fits);
-            let commands: Vec<_> = batch.map(|write| self.command(write, metadata)).collect();
+            let batch =
+                writes.iter_mut().take(unsent.min(MAX_WRITES_PER_EXCHANGE)).take_while(fits);
+            let commands: Vec<_> = batch.map(|write| self.command(write, attempt)).collect();
             unsent -= commands.len();
             let replies = self.namespace.run(&commands).await;
             let all_refused = replies.iter().all(|it| it.as_ref().is_err_and(Fault::is_refusal));
             let mut unanswered = false;
             for reply in replies {
-                let Some((target, value)) = writes.pop_front() else { break };
+                let Some(mut write) = writes.pop_front() else { break };
                 match reply {
-                    Ok(reply) => self.confirm(target, sent, &reply),
+                    Ok(reply) => self.confirm(write.target, sent, &reply),
                     Err(fault) => {
                         unanswered |= fault.is_unanswered();
-                        writes.push_back((target, value));
+                        write.receipt.take_if(|_| !fault.was_sent());
+                        writes.push_back(write);
                         outcome = Err(fault);
                     }
                 }
@@ -118,24 +142,38 @@ impl WriteSender {
         self.log.lock().confirm(target, sent, reply.replication_id);
     }
 
-    fn command(&self, (target, value): &Encoded, metadata: Option<MetadataVersion>) -> Command {
+    fn receipt(&self, target: &Target, attempt: Attempt) -> Receipt {
+        let new = Receipt(self.metadata.unique_score());
+        match attempt {
+            Attempt::First(_) => new,
+            Attempt::Replay => self.log.lock().receipt(target, new),
+        }
+    }
+
+    fn command(&self, write: &mut Unconfirmed, attempt: Attempt) -> Command {
         let Namespace { names, link, sender, .. } = &*self.namespace;
-        let write = |key, topic| {
-            let notice = self.namespace.notice(topic);
-            Command::script(&scripts::WRITE, key).arg(&names.channel).arg(notice)
-        };
-        match target {
-            Target::All => write(&names.metadata, Topic::Clear),
+        let Unconfirmed { target, value, receipt } = write;
+        let mut receipt = || receipt.insert(self.receipt(target, attempt)).0;
+        match &*target {
+            Target::All => self
+                .metadata
+                .with_new_generation(&scripts::CLEAR)
+                .arg(&names.channel)
+                .arg(self.namespace.notice(Topic::Clear))
+                .arg(receipt()),
             Target::Tag(tag) => Command::script(&scripts::TAG, &names.metadata)
                 .arg(self.metadata.retention())
                 .arg(&names.channel)
                 .arg(sender)
-                .arg(tag.clone()),
+                .arg(tag.clone())
+                .arg(receipt()),
             Target::Spelling(address) => Command::native("DEL", &address.0),
             Target::Key(address) => {
-                let delete = write(&address.0, Topic::Key(names.suffix(address)));
-                let (Some(value), Some(metadata), Ok(offset)) =
-                    (value, metadata, link.offset(&address.0))
+                let notice = self.namespace.notice(Topic::Key(names.suffix(address)));
+                let delete =
+                    Command::script(&scripts::WRITE, &address.0).arg(&names.channel).arg(notice);
+                let (Some(value), Attempt::First(Some(metadata)), Ok(offset)) =
+                    (value, attempt, link.offset(&address.0))
                 else {
                     return delete;
                 };
@@ -148,13 +186,13 @@ impl WriteSender {
 
 impl Outgoing<'_> {
     pub(super) fn push(&mut self, write: Encoded) {
-        self.unconfirmed.push_back(write);
+        self.unconfirmed.push_back(write.into());
     }
 
     pub(super) async fn send(mut self) -> Result<(), Fault> {
         // Read here, since the caller's L1 tickets must precede it.
         let metadata = self.sender.metadata.known_version();
-        self.sender.send(&mut self.unconfirmed, metadata).await
+        self.sender.send(&mut self.unconfirmed, Attempt::First(metadata)).await
     }
 }
 
@@ -162,7 +200,7 @@ impl Drop for Outgoing<'_> {
     fn drop(&mut self) {
         if !self.unconfirmed.is_empty() {
             let mut log = self.sender.log.lock();
-            self.unconfirmed.drain(..).for_each(|(target, _)| log.queue(target));
+            self.unconfirmed.drain(..).for_each(|it| log.queue_sent(it.target, it.receipt));
             drop(log);
             self.sender.wake_maintenance.notify_one();
         }

@@ -21,3 +21,11 @@ local function prune(most)
   redis.call('ZREMRANGEBYSCORE', key, 1, last or 0)
   if last then redis.call('ZADD', key, -last, 'floor') end
 end
+
+-- Replaces whatever the key holds with metadata that has no records.
+local function start(new_generation, ms)
+  generation, counter = tonumber(new_generation), now
+  redis.call('DEL', key)
+  redis.call('ZADD', key, -generation, 'generation', -counter, 'counter', -1, 'floor')
+  redis.call('PEXPIRE', key, ms)
+end

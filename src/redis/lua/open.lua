@@ -6,9 +6,6 @@ if intact and counter >= tonumber(ARGV[4]) then
   prune(10000)
   redis.call('PEXPIRE', key, ARGV[3], 'GT')
 else
-  generation, counter = tonumber(ARGV[2]), now
-  redis.call('DEL', key)
-  redis.call('ZADD', key, -generation, 'generation', -counter, 'counter', -1, 'floor')
-  redis.call('PEXPIRE', key, ARGV[3])
+  start(ARGV[2], ARGV[3])
 end
 return { generation, counter }

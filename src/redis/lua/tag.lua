@@ -9,4 +9,5 @@ else
   counter = now
 end
 redis.call('PUBLISH', ARGV[2], 'tag ' .. ARGV[3] .. ' ' .. string.format('%.0f', counter) .. ' ' .. ARGV[4])
+if intact then keep_receipt() end
 return counter

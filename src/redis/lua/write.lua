@@ -1,4 +1,4 @@
--- `set`, `invalidate` and `clear`: replaces or deletes KEYS[1], and tells every instance.
+-- `set` and `invalidate`: replaces or deletes KEYS[1], and tells every instance.
 -- ARGV: the channel; the notice; for a `set`, a deadline in ms, an expiry in ms and the envelope.
 -- A `set` that runs past its deadline may be overtaking a later write, so it only deletes.
 -- So does one that finds Redis full. Replies 1.

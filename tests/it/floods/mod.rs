@@ -2,3 +2,4 @@
 
 mod hot_writes;
 mod slow_links;
+mod writes;

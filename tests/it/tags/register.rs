@@ -19,8 +19,8 @@ async fn tag_records_expire_and_what_they_invalidated_stays_a_miss() {
     for shop in 0..200 {
         brief.invalidate_tag(&format!("shop:{shop}")).await.unwrap();
     }
-    let pruned = || async { server.run::<u64>(&["ZCARD", REGISTER]).await == 3 };
-    eventually("only the register's own members are left", pruned).await;
+    let pruned = || async { server.run::<u64>(&["ZCOUNT", REGISTER, "0", "+inf"]).await == 0 };
+    eventually("no record is left", pruned).await;
     assert!(server.run::<i64>(&["PTTL", REGISTER]).await > 0);
 
     let newcomer = origin.serve(tagged(shared(&server.url()))).await;
