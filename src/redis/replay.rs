@@ -15,6 +15,8 @@ use crate::clock::Time;
 const RECENT_FOR: Duration = Duration::from_secs(60);
 /// Past this the oldest go, which replication is the most likely to have carried.
 const MAX_RECENT: usize = 100_000;
+/// How long the queue may be over its capacity without getting shorter. A stall ends sooner.
+const OVERFULL_FOR: Duration = Duration::from_secs(5);
 
 /// What a write invalidates in Redis.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -53,9 +55,11 @@ enum Reason {
 
 #[derive(Default)]
 pub(super) struct ReplayLog {
-    /// The most unconfirmed writes. Lost ones are bounded by [`MAX_RECENT`].
+    /// The most unconfirmed writes in a long outage. Lost ones are bounded by [`MAX_RECENT`].
     capacity: usize,
     unconfirmed: usize,
+    /// When the queue was found over its capacity, and with how many unconfirmed writes.
+    overfull: Option<(Time, usize)>,
     queued: HashMap<Target, Queued>,
     mark: Mark,
     own: Recent,
@@ -158,7 +162,7 @@ impl ReplayLog {
         own.map(|(target, _)| target.clone()).collect()
     }
 
-    /// Queues a write that Redis has not confirmed. A queue that overflows becomes a `clear`.
+    /// Queues a write that Redis has not confirmed.
     pub(super) fn queue(&mut self, target: Target) {
         self.queue_sent(target, None);
     }
@@ -168,8 +172,17 @@ impl ReplayLog {
         // The write that is queued already may have been made after this one ran.
         let receipt = receipt.filter(|_| !self.is_queued(&target));
         self.insert_sent(target, Reason::Unconfirmed, receipt);
-        if self.unconfirmed > self.capacity {
-            self.insert(Target::All, Reason::Unconfirmed);
+    }
+
+    /// Turns a queue that stays over its capacity, and gets no shorter, into a `clear`.
+    pub(super) fn limit(&mut self, now: Time) {
+        match self.overfull {
+            _ if self.unconfirmed <= self.capacity => {}
+            Some((since, _)) if now < since + OVERFULL_FOR => {}
+            Some((_, length)) if self.unconfirmed >= length => {
+                self.insert(Target::All, Reason::Unconfirmed)
+            }
+            _ => self.overfull = Some((now, self.unconfirmed)),
         }
     }
 
@@ -192,7 +205,7 @@ impl ReplayLog {
         let clear_is_to_come = (target == Target::All && receipt.is_none())
             || self.queued.get(&Target::All).is_some_and(|clear| clear.receipt.is_none());
         if clear_is_to_come {
-            receipt = None;
+            (receipt, self.overfull) = (None, None);
             reason = self.queued.values().map(|it| it.reason).fold(reason, Ord::max);
             (target, self.queued, self.unconfirmed) = (Target::All, HashMap::default(), 0);
         }
@@ -216,6 +229,7 @@ impl ReplayLog {
         if self.queued.get(&target).is_some_and(|queued| queued.mark <= sent) {
             self.remove(&target);
         }
+        self.overfull.take_if(|_| self.unconfirmed <= self.capacity);
         self.own.insert(target, replication_id);
     }
 
@@ -381,7 +395,6 @@ mod tests {
             let unconfirmed =
                 self.log.queued.values().filter(|it| it.reason == Reason::Unconfirmed);
             assert_eq!(unconfirmed.count(), self.log.unconfirmed);
-            assert!(self.log.unconfirmed <= self.log.capacity);
             for key in 0..KEYS {
                 let covered = queued.contains(&Target::All) || queued.contains(&target(key));
                 assert_eq!(self.log.covers(&address(key)), covered);
@@ -402,6 +415,7 @@ mod tests {
             let mut world = World::new(capacity);
             for (now, step) in steps.iter().enumerate() {
                 world.take(step, now);
+                world.log.limit(Time(0) + OVERFULL_FOR * now as u32);
                 world.check();
             }
             for _ in 0..2 {
@@ -430,6 +444,22 @@ mod tests {
         log.follow_failover(&[new, other]);
         assert!(log.own_targets() == [target(1)]);
         assert!(log.len() == 2 && log.covers(&address(3)));
+    }
+
+    #[test]
+    fn only_a_queue_that_stays_overfull_and_gets_no_shorter_becomes_a_clear() {
+        let (mut log, primary) = (ReplayLog::new(2), ReplicationId(1));
+        let after = |spans| Time(0) + OVERFULL_FOR * spans;
+        log.follow_failover(&[primary]);
+        (0..5).for_each(|key| log.queue(target(key)));
+        log.limit(after(0));
+        log.confirm(target(0), log.mark(), primary);
+        log.limit(after(1));
+        log.queue(target(5));
+        log.limit(after(1));
+        assert_eq!(log.len(), 5);
+        log.limit(after(2));
+        assert!(log.targets() == [Target::All]);
     }
 
     #[test]

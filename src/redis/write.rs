@@ -17,6 +17,7 @@ use super::replay::{Mark, Receipt, ReplayLog, Target};
 use super::scripts;
 use super::value_args::ValueArgs;
 use super::values::Packed;
+use crate::clock::Time;
 
 /// One exchange must fit well within the command deadline.
 const MAX_WRITES_PER_EXCHANGE: usize = 500;
@@ -201,6 +202,7 @@ impl Drop for Outgoing<'_> {
         if !self.unconfirmed.is_empty() {
             let mut log = self.sender.log.lock();
             self.unconfirmed.drain(..).for_each(|it| log.queue_sent(it.target, it.receipt));
+            log.limit(Time::now());
             drop(log);
             self.sender.wake_maintenance.notify_one();
         }

@@ -146,8 +146,9 @@ impl<K, V> Builder<K, V> {
         self
     }
 
-    /// How many distinct invalidations are kept for replay while Redis is down. One more turns
-    /// them all into a `clear`. Default: 100,000.
+    /// How many distinct invalidations are kept for replay while Redis is down. A queue that
+    /// stays longer than this for 5 s, and gets no shorter, becomes a `clear` at the next write
+    /// that is queued. Default: 100,000.
     ///
     /// ```
     /// # use herdless::{Cache, Redis};

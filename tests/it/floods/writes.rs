@@ -1,6 +1,6 @@
 //! A write costs the entries that it names, once, whatever happens to its reply.
 
-use herdless::{Delivery, LinkState};
+use herdless::{Delivery, LinkState, Redis};
 use testbed::{eventually, within};
 
 use crate::one_load::rig::{Pair, fresh, until_heard};
@@ -80,4 +80,24 @@ async fn a_sweep_that_redis_lost_with_its_reply_takes_effect_again() {
         assert_eq!(fresh(newcomer.get(&7).await), 2, "{sweep:?}");
         pair.finish().await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stall_during_a_write_larger_than_the_queue_costs_only_its_keys() {
+    const KEYS: u64 = 150_000;
+    let pair = Pair::linked(Redis::builder(), |options| options).await;
+    let Pair { a, b, origin, server, .. } = &pair;
+    b.set_many([0, KEYS - 1, KEYS].map(|key| (key, 5))).await.unwrap();
+    server.freeze();
+    assert_eq!(a.invalidate_many(0..KEYS).await.unwrap(), Delivery::Queued);
+    server.thaw();
+    within(ms(60_000), "A catches up", || is_caught_up(a)).await;
+    until_heard(a, b).await;
+    for cache in [a, b] {
+        for (key, version) in [(0, 1), (KEYS - 1, 1), (KEYS, 5)] {
+            assert_eq!(value(cache.get(&key).await), Some(version), "{key}");
+        }
+    }
+    assert_eq!(origin.loads(), 2);
+    pair.finish().await;
 }

@@ -4,7 +4,9 @@ use futures_util::poll;
 use herdless::{Delivery, LinkState, Redis};
 use testbed::eventually;
 
-use crate::one_load::rig::{KEY, Pair, fresh, stale, until, until_down, until_heard, until_up};
+use crate::one_load::rig::{
+    KEY, Pair, fresh, stale, until, until_down, until_heard, until_overflowed, until_up,
+};
 use crate::support::{Instance, assert_idle, ms, shared, value};
 
 async fn warm(pair: &Pair, keys: std::ops::Range<u64>) {
@@ -128,11 +130,12 @@ async fn a_queue_that_overflows_becomes_a_clear() {
     warm(&pair, 0..6).await;
     relay.all().disconnect();
     until_down(a).await;
-    for (key, queued) in [(0, 1), (1, 2), (2, 3), (2, 3), (3, 1), (4, 1)] {
+    for (key, queued) in [(0, 1), (1, 2), (2, 3), (2, 3), (3, 4), (4, 5)] {
         origin.write(key, 2);
         assert_eq!(a.invalidate(&key).await.unwrap(), Delivery::Queued);
         assert_eq!(a.stats().queued_writes, queued);
     }
+    until_overflowed(a, 4).await;
     origin.write(5, 2);
     relay.all().restore();
     until_replayed(a).await;

@@ -148,6 +148,7 @@ async fn a_queue_that_overflowed_is_reported_as_everything() {
     let pair = hasty(|options| options.max_queued_writes(2)).await;
     pair.server.kill();
     pair.a.invalidate_many(0..3).await.unwrap();
+    crate::one_load::rig::until_overflowed(&pair.a, 0).await;
     assert_eq!(promptly(pair.a.shutdown()).await.undelivered, [Undelivered::All]);
     pair.finish().await;
 }

@@ -61,6 +61,15 @@ pub(crate) async fn until_down(cache: &Cache<u64, u64>) {
     until(cache, "the link is down", |stats| stats.link == LinkState::Down).await;
 }
 
+/// Repeats an invalidation that Redis cannot take, until the overfull queue has become a `clear`.
+pub(crate) async fn until_overflowed(cache: &Cache<u64, u64>, key: u64) {
+    eventually("the queue overflows", || async {
+        cache.invalidate(&key).await.unwrap();
+        cache.stats().queued_writes == 1
+    })
+    .await;
+}
+
 /// Returns once `to` has applied every notice that has been published so far.
 pub(crate) async fn until_heard(from: &Cache<u64, u64>, to: &Cache<u64, u64>) {
     const MARKER: u64 = u64::MAX;

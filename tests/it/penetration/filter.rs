@@ -298,6 +298,9 @@ async fn queued_announcements_reach_a_peer_even_if_the_queue_overflows() {
         relay.all().disconnect();
         eventually("B is cut off", || async { b.stats().link == LinkState::Down }).await;
         assert_eq!(b.announce(1_000..1_005).await.unwrap(), Delivery::Queued);
+        if !filter_stays {
+            crate::one_load::rig::until_overflowed(&b, 1_000).await;
+        }
         relay.all().restore();
         for key in 1_000..1_005 {
             eventually("A lets it through", || async { !denies(&a, key).await }).await;
