@@ -32,7 +32,7 @@ pub(super) struct Metadata {
     known: Mutex<KnownVersion>,
     /// Only one read runs at a time, and the callers who wait share the next.
     turns: Mutex<Arc<tokio::sync::Mutex<()>>>,
-    /// The longest that an entry has been stored for, in ms. Tag records are kept that long.
+    /// The longest that an entry has been stored for, in ms. The metadata outlasts it.
     retention: AtomicU64,
 }
 
@@ -214,7 +214,7 @@ impl Metadata {
     }
 
     /// Makes the metadata if it is lost or its counter is below `least`. Otherwise it drops the
-    /// expired records, and renews the key's expiry.
+    /// records beyond the bound, and renews the key's expiry.
     pub(super) async fn open(&self, least: TagCounter) -> Result<MetadataVersion, Fault> {
         let open = self.with_new_generation(&scripts::OPEN).arg(least.0);
         let (generation, counter) = self.namespace.run_one(open).await?.parse()?;
@@ -225,7 +225,6 @@ impl Metadata {
     /// or the entries that it once had would come back.
     pub(super) fn with_new_generation(&self, script: &'static Script) -> Command {
         Command::script(script, &self.namespace.names.metadata)
-            .arg(self.retention())
             .arg(self.unique_score())
             .arg(self.retention() + LINGER)
     }

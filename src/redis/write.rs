@@ -163,7 +163,6 @@ impl WriteSender {
                 .arg(self.namespace.notice(Topic::Clear))
                 .arg(receipt()),
             Target::Tag(tag) => Command::script(&scripts::TAG, &names.metadata)
-                .arg(self.metadata.retention())
                 .arg(&names.channel)
                 .arg(sender)
                 .arg(tag.clone())

@@ -1,9 +1,8 @@
--- Precedes the scripts that handle a cache's metadata. KEYS[1] is the metadata, and ARGV[1] is
--- how long tag records are kept, in ms.
+-- Precedes the scripts that handle a cache's metadata. KEYS[1] is the metadata.
 --
 -- The metadata is a sorted set. `generation`, `counter` and `floor` have negated scores, and each
 -- invalidated tag is a member `#<tag>` with the counter of its last invalidation. The counter
--- follows Redis's clock in microseconds and never goes back, so it also tells a record's age.
+-- follows Redis's clock in microseconds and never goes back.
 local key = KEYS[1]
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
@@ -12,10 +11,14 @@ local scores = redis.pcall('ZMSCORE', key, 'generation', 'counter', 'floor')
 local intact = scores[1] and scores[2] and scores[3]
 local generation, counter = intact and -scores[1], intact and -scores[2]
 
--- Drops up to `most` expired records. The floor rises over them, so that a tagged entry which
--- they might have invalidated is a miss.
+-- Records are dropped by number and never by age: no instance knows how long the others' entries live.
+local MAX_RECORDS = 100000
+
+-- Drops up to `most` of the oldest records beyond the bound. The floor rises over them, so that a
+-- tagged entry which they might have invalidated is a miss.
 local function prune(most)
-  local old = redis.call('ZRANGE', key, 1, now - ARGV[1] * 1000, 'BYSCORE', 'LIMIT', 0, most, 'WITHSCORES')
+  local beyond = redis.call('ZRANGE', key, -MAX_RECORDS - 1, -MAX_RECORDS - 1, 'WITHSCORES')[2]
+  local old = redis.call('ZRANGE', key, 1, beyond or 0, 'BYSCORE', 'LIMIT', 0, most, 'WITHSCORES')
   local last = old[#old]
   -- This runs even with nothing to remove: once a script has written, a full Redis lets it finish.
   redis.call('ZREMRANGEBYSCORE', key, 1, last or 0)

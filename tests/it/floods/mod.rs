@@ -2,4 +2,5 @@
 
 mod hot_writes;
 mod slow_links;
+mod tags;
 mod writes;

@@ -1,33 +1,12 @@
-//! The register in Redis: records that expire, and a register that is lost, damaged or set back.
+//! The register in Redis: one that is lost, damaged or set back.
 
-use herdless::{Delivery, LinkState, Source};
+use herdless::{Delivery, LinkState};
 use testbed::{Server, eventually, within};
 
-use super::{SWEEPS, Shop, Sweep, link_is, settles_on, tagged};
+use super::{SWEEPS, Shop, Sweep, link_is, settles_on};
 use crate::support::{Origin, assert_idle, ms, shared, spawn_get, value};
 
 const REGISTER: &str = "herdless:test#register";
-
-#[tokio::test]
-async fn tag_records_expire_and_what_they_invalidated_stays_a_miss() {
-    let (server, origin) = (Server::start().await, Origin::default());
-    let writer = origin.serve(tagged(shared(&server.url()))).await;
-    writer.set(10, 5).await.unwrap();
-    // This instance's entries are short-lived, so it keeps records for no longer.
-    let brief = tagged(shared(&server.url())).ttl(ms(50)).stale_if_error(ms(0));
-    let brief = origin.serve(brief).await;
-    for shop in 0..200 {
-        brief.invalidate_tag(&format!("shop:{shop}")).await.unwrap();
-    }
-    let pruned = || async { server.run::<u64>(&["ZCOUNT", REGISTER, "0", "+inf"]).await == 0 };
-    eventually("no record is left", pruned).await;
-    assert!(server.run::<i64>(&["PTTL", REGISTER]).await > 0);
-
-    let newcomer = origin.serve(tagged(shared(&server.url()))).await;
-    assert_eq!(value(newcomer.get(&10).await), Some(1));
-    assert_eq!(writer.get(&10).await.unwrap().unwrap().source(), Source::L2);
-    assert_idle([&*writer, &*brief, &*newcomer]).await;
-}
 
 #[tokio::test]
 async fn a_lost_or_damaged_register_brings_no_value_back() {
