@@ -3,7 +3,7 @@
 -- ARGV[1]: a new generation. ARGV[2]: the metadata's expiry in ms. ARGV[3]: the channel.
 -- ARGV[4]: the notice. Replies with the counter.
 if intact then
-  prune(4)
+  prune(4, MAX_RECORDS)
   counter = math.max(counter + 1, now)
   redis.call('ZADD', key, -counter, 'counter', -ARGV[1], 'generation')
 else

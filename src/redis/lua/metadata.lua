@@ -14,10 +14,10 @@ local generation, counter = intact and -scores[1], intact and -scores[2]
 -- Records are dropped by number and never by age: no instance knows how long the others' entries live.
 local MAX_RECORDS = 100000
 
--- Drops up to `most` of the oldest records beyond the bound. The floor rises over them, so that a
+-- Drops up to `most` of the oldest records beyond `keep`. The floor rises over them, so that a
 -- tagged entry which they might have invalidated is a miss.
-local function prune(most)
-  local beyond = redis.call('ZRANGE', key, -MAX_RECORDS - 1, -MAX_RECORDS - 1, 'WITHSCORES')[2]
+local function prune(most, keep)
+  local beyond = redis.call('ZRANGE', key, -keep - 1, -keep - 1, 'WITHSCORES')[2]
   local old = redis.call('ZRANGE', key, 1, beyond or 0, 'BYSCORE', 'LIMIT', 0, most, 'WITHSCORES')
   local last = old[#old]
   -- This runs even with nothing to remove: once a script has written, a full Redis lets it finish.

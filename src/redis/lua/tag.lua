@@ -2,7 +2,8 @@
 -- ARGV[1]: the channel. ARGV[2]: the sender. ARGV[3]: the tag.
 -- With no metadata there is no valid entry, so nothing to record. Replies with the counter.
 if intact then
-  prune(4)
+  -- One short of the bound, to make room.
+  prune(4, MAX_RECORDS - 1)
   counter = math.max(counter + 1, now)
   redis.call('ZADD', key, -counter, 'counter', counter, '#' .. ARGV[3])
 else

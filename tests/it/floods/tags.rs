@@ -32,3 +32,37 @@ async fn an_instance_with_short_lifetimes_costs_no_longer_lived_entry() {
     assert!(server.run::<i64>(&["PTTL", METADATA]).await > 0);
     assert_idle([&*writer, &*newcomer]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_metadata_keeps_to_its_bound_and_clear_frees_none_of_it_at_once() {
+    const BOUND: u64 = 100_000;
+    // What so many invalidations of other tags leave behind, without the wait.
+    const FILL: &str = "local counter = -redis.call('ZSCORE', KEYS[1], 'counter')
+        for n = 1, ARGV[1] do redis.call('ZADD', KEYS[1], counter + n, '#other:' .. n) end
+        redis.call('ZADD', KEYS[1], -counter - ARGV[1], 'counter')";
+    let (server, origin) = (Server::start().await, Origin::default());
+    let records = async || server.run::<u64>(&["ZCOUNT", METADATA, "0", "+inf"]).await;
+    let writer = origin.serve(tagged(&server)).await;
+    writer.set(1, 5).await.unwrap();
+    writer.invalidate_tag("1").await.unwrap();
+    server.run::<()>(&["EVAL", FILL, "1", METADATA, &(BOUND - 2).to_string()]).await;
+    writer.invalidate_tag("last").await.unwrap();
+    writer.set(2, 5).await.unwrap();
+    for tag in 0..200 {
+        writer.invalidate_tag(&format!("more:{tag}")).await.unwrap();
+    }
+    assert_eq!(records().await, BOUND);
+    let bytes: u64 = server.run(&["MEMORY", "USAGE", METADATA, "SAMPLES", "0"]).await;
+    println!("the metadata takes {bytes} bytes");
+    assert!(bytes < 13_000_000);
+
+    // What a dropped record invalidated stays a miss, and an entry that is newer stays valid.
+    let reader = origin.serve(tagged(&server)).await;
+    assert_eq!(server.run::<Option<f64>>(&["ZSCORE", METADATA, "#1"]).await, None);
+    assert_eq!([value(reader.get(&1).await), value(reader.get(&2).await)], [Some(1), Some(5)]);
+
+    writer.clear().await.unwrap();
+    assert_eq!(records().await, BOUND);
+    assert_eq!(value(writer.get(&2).await), Some(1));
+    assert_idle([&*writer, &*reader]).await;
+}
