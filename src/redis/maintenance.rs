@@ -19,7 +19,8 @@ use crate::clock::Time;
 use crate::error::{Error, ErrorKind};
 use crate::policy::backoff;
 
-const PRUNE_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// How often the metadata's expiry is renewed, at most and at least.
+const RENEW_EVERY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 /// After rounds that go unanswered. With jitter, the longest still catches up within 2 s of Redis.
 const BACK_OFF: (Duration, Duration) = (Duration::from_millis(400), Duration::from_millis(750));
 
@@ -37,7 +38,7 @@ pub(super) struct Maintenance {
 impl Maintenance {
     /// Never returns.
     pub(super) async fn run(&self) {
-        let mut pruned_at = Time::LONG_AGO;
+        let mut renewed_at = Time::LONG_AGO;
         let mut pauses = None;
         loop {
             let catching_up = matches!(self.status.phase(), Phase::CatchingUp | Phase::Impaired(_));
@@ -59,9 +60,9 @@ impl Maintenance {
             if self.namespace.link.all_primaries_answer() {
                 self.log.lock().forget_old(now);
             }
-            let prune_every = self.metadata.retention().clamp(PRUNE_EVERY.0, PRUNE_EVERY.1);
-            if matches!(self.status.phase(), Phase::Up) && now > pruned_at + prune_every {
-                pruned_at = now;
+            let renew_every = self.metadata.retention().clamp(RENEW_EVERY.0, RENEW_EVERY.1);
+            if matches!(self.status.phase(), Phase::Up) && now > renewed_at + renew_every {
+                renewed_at = now;
                 let _ = self.metadata.open(TagCounter::default()).await;
             }
             if failed {
