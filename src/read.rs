@@ -9,6 +9,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use scopeguard::ScopeGuard;
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::time::Instant;
 
 pub(crate) use self::answers::{Answer, Answers, Fallback, Look, Mode};
@@ -71,6 +72,9 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
                 Ok(Look::Answer(served, due)) => {
                     if let Some(job) = due.and_then(|due| self.refresh_job(key.clone(), due)) {
                         self.filler.start(vec![job], loader(), Purpose::Background);
+                    }
+                    if served.is_stale() {
+                        give_runtime_a_turn().await;
                     }
                     Ok(served)
                 }
@@ -197,6 +201,9 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
     async fn read_tiers(&self, key: &Key<K>, mode: Mode) -> Result<Served<V>, Error> {
         self.lifecycle.ensure_running()?;
         if let Some(served) = self.answers.serve_now(key.borrowed(), mode) {
+            if served.is_stale() {
+                give_runtime_a_turn().await;
+            }
             return Ok(served);
         }
         let absent = self.ask_guards(key, None)?;
@@ -272,5 +279,15 @@ impl<K: AnyKey, V: AnyValue> Reader<K, V> {
 
     pub(crate) fn call(&self, mode: Mode) -> Call<'_, K, V> {
         Call::new(&self.answers, &self.flights, mode)
+    }
+}
+
+/// Comes before a stale answer that waited for nothing. A current-thread runtime runs its tasks only
+/// while a caller waits, so under `block_on` the link and the refresh would otherwise never run.
+pub(crate) async fn give_runtime_a_turn() {
+    if Handle::try_current().is_ok_and(|it| it.runtime_flavor() == RuntimeFlavor::CurrentThread) {
+        // The first polls sockets and timers, and the second runs the tasks that those have woken.
+        tokio::task::yield_now().await;
+        tokio::task::yield_now().await;
     }
 }

@@ -12,7 +12,7 @@ use crate::entry::{AnyKey, AnyValue, Cached, Key};
 use crate::error::Error;
 use crate::fill::Purpose;
 use crate::origin::{self, SharedLoader};
-use crate::read::{Answer, Look, Mode, Reader};
+use crate::read::{Answer, Look, Mode, Reader, give_runtime_a_turn};
 
 /// Enough to overlap Redis with the origin, and few enough to leave room in the origin's queue.
 const CHUNKS_AT_ONCE: usize = 4;
@@ -95,11 +95,12 @@ async fn read_chunk<'a, K: AnyKey, V: AnyValue>(
     let mode = outer_load.as_ref().map_or(Mode::Normal, |load| Mode::Normal.within(load));
     let (call, jobs) = (&reader.call(mode), &Mutex::new(Vec::new()));
     let (mut answers, mut refreshes) = (Vec::with_capacity(keys.len()), Vec::new());
-    let mut misses = FuturesUnordered::new();
+    let (mut misses, mut any_stale) = (FuturesUnordered::new(), false);
     for key in keys {
         let (mode, input) = reader.begin_input(outer_load.clone(), key, mode);
         match reader.look(key, mode) {
             Look::Answer(served, due) => {
+                any_stale |= served.is_stale();
                 refreshes.extend(due.and_then(|due| reader.refresh_job(key.clone(), due)));
                 answers.push((key, reader.finish_input(input, key, Ok(served))));
             }
@@ -122,5 +123,8 @@ async fn read_chunk<'a, K: AnyKey, V: AnyValue>(
         next.map(drop)
     })
     .await;
+    if any_stale {
+        give_runtime_a_turn().await;
+    }
     answers
 }

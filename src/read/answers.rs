@@ -98,6 +98,10 @@ impl<V> Served<V> {
         Self { content, source, label, provenance, ticket, overtaken, proven_until }
     }
 
+    pub(crate) fn is_stale(&self) -> bool {
+        self.label == Label::Stale
+    }
+
     pub(crate) fn into_cached(self) -> Option<Cached<V>> {
         self.content.map(|item| Cached::new(item, self.source, self.label))
     }

@@ -1,4 +1,5 @@
 //! Promise 5: the cache itself never floods the origin or stalls its callers.
 
 mod hot_writes;
+mod overload;
 mod slow_links;

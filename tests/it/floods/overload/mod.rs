@@ -1,0 +1,3 @@
+//! A runtime, a Redis or an origin that has more to do than it can.
+
+mod block_on;
