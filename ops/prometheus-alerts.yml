@@ -39,8 +39,8 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "An instance is cut off from Redis (cache {{ $labels.cache }})"
-          description: "It serves stale values and queues its writes. stats().last_link_error has the cause."
+          summary: "An instance is cut off from Redis, or Redis refuses its writes (cache {{ $labels.cache }})"
+          description: "Redis is unreachable, full, short of replicas, or its ACL is too narrow. Each instance loads for itself. stats().last_link_error has the cause."
       - alert: HerdlessOriginOverloaded
         expr: >
           sum by (cache) (rate(herdless_loads_shed_total[1m])) > 0

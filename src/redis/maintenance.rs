@@ -1,4 +1,4 @@
-//! A cache's background work in Redis: replay, rereading the metadata, and the check of the ACL.
+//! A cache's background work in Redis: replay, rereading the metadata, and checking what it refuses.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,7 +52,9 @@ impl Maintenance {
                 self.log.lock().forget_old(now);
             }
             let prune_every = self.metadata.retention().clamp(PRUNE_EVERY.0, PRUNE_EVERY.1);
-            if matches!(self.status.phase(), Phase::Up) && now > pruned_at + prune_every {
+            // A full Redis must keep its metadata too.
+            let answers = matches!(self.status.phase(), Phase::Up | Phase::Impaired(_));
+            if answers && now > pruned_at + prune_every {
                 pruned_at = now;
                 let _ = self.metadata.open(TagCounter::default()).await;
             }
@@ -75,7 +77,16 @@ impl Maintenance {
         if catching_up {
             self.check_acl().await?;
         }
-        self.metadata.reread().await.and(replayed)
+        self.metadata.reread().await.and(replayed)?;
+        self.check_writes().await
+    }
+
+    /// After a refusal, tries a write that changes nothing, on the same key and so the same primary.
+    /// If that is refused too, the next round tries again.
+    async fn check_writes(&self) -> Result<(), Fault> {
+        let Some(key) = self.namespace.take_refused_key() else { return Ok(()) };
+        let write = Command::native("SETRANGE", &key).arg("0").arg("");
+        self.namespace.run_one(write).await.err().filter(Fault::is_refusal).map_or(Ok(()), Err)
     }
 
     async fn check_acl(&self) -> Result<(), Fault> {

@@ -24,6 +24,8 @@ pub(super) struct Namespace {
     pub(super) sender: Bytes,
     pub(super) counters: Arc<Counters>,
     last_error: Mutex<Option<Error>>,
+    /// The key of the latest command that Redis refused.
+    refused_key: Mutex<Option<Bytes>>,
     next_token: AtomicU64,
 }
 
@@ -36,6 +38,7 @@ impl Namespace {
             sender: format!("{seed:016x}").into(),
             counters,
             last_error: Mutex::new(None),
+            refused_key: Mutex::new(None),
             next_token: AtomicU64::new(seed),
         }
     }
@@ -65,7 +68,11 @@ impl Namespace {
             replies.extend(self.link.run(commands).await);
         }
         replies.resize_with(commands.len(), || Err(Fault::not_connected()));
-        for fault in replies.iter().filter_map(|reply| reply.as_ref().err()) {
+        for (command, reply) in commands.iter().zip(&replies) {
+            let Err(fault) = reply else { continue };
+            if fault.is_refusal() {
+                *self.refused_key.lock() = Some(Bytes::copy_from_slice(command.key()));
+            }
             if fault.was_sent() && !fault.is_wrong_type() {
                 self.counters.add(Counter::RedisErrors, 1);
                 self.note_error(&fault.error);
@@ -76,6 +83,10 @@ impl Namespace {
 
     pub(super) async fn run_one(&self, command: Command) -> Result<Reply, Fault> {
         self.run(&[command]).await.pop().unwrap_or_else(|| Err(Fault::garbled()))
+    }
+
+    pub(super) fn take_refused_key(&self) -> Option<Bytes> {
+        self.refused_key.lock().take()
     }
 
     pub(super) fn note_error(&self, error: &Error) {

@@ -128,7 +128,7 @@ impl Command {
         Self { stage: (bytes.len() >= STAGE_FROM).then(|| stage(&self.key)), ..self }.arg(bytes)
     }
 
-    pub(super) fn key(&self) -> &[u8] {
+    pub(in crate::redis) fn key(&self) -> &[u8] {
         &self.key
     }
 

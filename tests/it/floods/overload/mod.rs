@@ -1,3 +1,4 @@
 //! A runtime, a Redis or an origin that has more to do than it can.
 
 mod block_on;
+mod refused_writes;
