@@ -24,13 +24,14 @@ pub(crate) struct FilterRebuilder<K, V> {
 impl<K: AnyKey, V: AnyValue> FilterRebuilder<K, V> {
     pub(super) async fn run(this: Weak<Self>) {
         let Some(bloom) = this.upgrade().map(|this| this.bloom.clone()) else { return };
-        let mut failures = 0_u8;
+        let (mut failures, mut start_at) = (0_u8, None);
         loop {
             let turn = bloom.turn_to_rebuild().await;
-            let Some(rebuild) = this.upgrade().map(|this| this.is_due().then(|| this.rebuild()))
-            else {
-                return;
+            let rebuild_if_time = |this: Arc<Self>| {
+                start_at = this.is_due().then(|| start_at.unwrap_or_else(|| this.pick_start()));
+                start_at.take_if(|at| *at <= Time::now()).map(|_| this.rebuild())
             };
+            let Some(rebuild) = this.upgrade().map(rebuild_if_time) else { return };
             let mut pause = POLL;
             if let Some(rebuild) = rebuild {
                 let started = Time::now();
@@ -51,6 +52,12 @@ impl<K: AnyKey, V: AnyValue> FilterRebuilder<K, V> {
     fn is_due(&self) -> bool {
         let now = self.clock.now();
         now < self.l1.heard_until() && self.bloom.is_due(now)
+    }
+
+    /// A cache without Redis has no peers to keep apart from.
+    fn pick_start(&self) -> Time {
+        let share = if self.l1.heard_until() == Time::NEVER { 0.0 } else { fastrand::f64() };
+        Time::now() + self.bloom.longest_delay().mul_f64(share)
     }
 
     pub(crate) async fn rebuild_now(&self) -> Result<(), Error> {

@@ -25,6 +25,10 @@ use crate::policy::NOT_ZERO;
 /// Of one filter. There are four during a rebuild.
 const MAX_BITS: usize = 1 << 31;
 
+/// Instances that lose trust in their filters together start their streams within this many times
+/// the length of one. So about one instance in this many is streaming at any moment.
+const SPREAD: u32 = 50;
+
 type KeySource<K> = dyn Fn() -> BoxStream<'static, Result<K, BoxError>> + Send + Sync;
 
 /// A guard that answers "absent" for keys that are not in the origin, without asking anyone.
@@ -33,7 +37,8 @@ type KeySource<K> = dyn Fn() -> BoxStream<'static, Result<K, BoxError>> + Send +
 /// it reaches `max_age`. `set`, `invalidate` and [`announce`](crate::Cache::announce) add a key on
 /// every instance, for at least `max_age` even if the stream lacks it. A row that appears unannounced
 /// is denied for at most `max_age`. While the filter is unfilled, too old, or may have missed an
-/// announcement, it lets every key through.
+/// announcement, it lets every key through. After a lost connection or a `clear`, instances rebuild
+/// at random times, within 50 times the length of a stream and at most half of `max_age`.
 ///
 /// ```
 /// # use std::{convert::Infallible, time::Duration};
@@ -110,6 +115,8 @@ struct Filters {
     announced: AtomicBloomFilter,
     /// What was announced before that, and until when.
     earlier: Option<(AtomicBloomFilter, Time)>,
+    /// How long the last two streams took.
+    stream_times: [Option<Duration>; 2],
 }
 
 impl Filters {
@@ -139,8 +146,12 @@ impl<K> Bloom<K> {
             expected_keys <= MAX_BITS && fastbloom::optimal_size(expected_keys, rate) <= MAX_BITS,
             "would take more than 1 GiB",
         )?;
-        let filters =
-            ShardedLock::new(Filters { streamed: None, announced: options.empty(), earlier: None });
+        let filters = ShardedLock::new(Filters {
+            streamed: None,
+            announced: options.empty(),
+            earlier: None,
+            stream_times: [None; 2],
+        });
         Ok(Self {
             options,
             filters,
@@ -164,6 +175,19 @@ impl<K> Bloom<K> {
     /// Rebuilding starts at half the maximum age, so that a slow stream leaves no gap.
     pub(crate) fn is_due(&self, now: Time) -> bool {
         !self.when_younger_than(self.options.max_age / 2, now, |_| true)
+    }
+
+    /// The longest that a rebuild which is due may be put off. A gap or a `clear` reaches every
+    /// instance at once, and they must not all stream at once.
+    pub(crate) fn longest_delay(&self) -> Duration {
+        let Ok(filters) = self.filters.read() else { return Duration::ZERO };
+        let required = self.rebuilds_required.load(Ordering::SeqCst);
+        if filters.streamed.as_ref().is_none_or(|(_, it)| it.rebuilds_required == required) {
+            return Duration::ZERO;
+        }
+        // The shorter, so that one stream that stalled does not keep the filter aside for long.
+        let stream_time = filters.stream_times.into_iter().flatten().min().unwrap_or_default();
+        stream_time.saturating_mul(SPREAD).min(self.max_age() / 2)
     }
 
     fn when_younger_than(
@@ -226,9 +250,11 @@ impl<K> Bloom<K> {
         tokio::time::timeout(limit, stream).await.map_err(too_slow)??;
         let empty = self.options.empty();
         if let Ok(mut filters) = self.filters.write() {
+            let took = Time::now().since(began);
             filters.streamed = Some((streamed, snapshot));
+            filters.stream_times = [filters.stream_times[1], Some(took)];
             if filters.earlier.as_ref().is_none_or(|(_, until)| *until + self.max_age() <= now) {
-                let until = now + Time::now().since(began);
+                let until = now + took;
                 filters.earlier = Some((std::mem::replace(&mut filters.announced, empty), until));
             }
         }

@@ -1,4 +1,5 @@
 //! A runtime, a Redis or an origin that has more to do than it can.
 
 mod block_on;
+mod filter_scans;
 mod refused_writes;
