@@ -2,20 +2,30 @@
 
 use std::sync::Arc;
 
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
 use crate::clock::Time;
 use crate::entry::{AnyKey, AnyValue, Key, Record, Source, Want};
 use crate::error::{Error, catch_panic};
 use crate::freshness::Freshness;
 use crate::job::{Filled, Outcome, Request};
 use crate::local::{L1, Ticket};
+use crate::origin::Origin;
 use crate::protocol::{Claim, Intent, Lookup, Query, Readiness};
 use crate::records::RecordMaker;
 use crate::remote::Remote;
 
+/// How many keys a cache's fills ask Redis about at once. The rest of a flood waits, which leaves the
+/// link room for its heartbeat, and shows whether the origin is full before more leases are taken.
+const KEYS_AT_ONCE: usize = 4_096;
+
 pub(crate) struct Fetcher<K, V> {
     pub(crate) remote: Arc<Remote<K, V>>,
-    pub(crate) l1: Arc<L1<K, V>>,
-    pub(crate) records: Arc<RecordMaker<K, V>>,
+    l1: Arc<L1<K, V>>,
+    records: Arc<RecordMaker<K, V>>,
+    origin: Arc<Origin<K>>,
+    turns: Semaphore,
 }
 
 pub(crate) struct Fetched<V> {
@@ -25,6 +35,15 @@ pub(crate) struct Fetched<V> {
 }
 
 impl<K: AnyKey, V: AnyValue> Fetcher<K, V> {
+    pub(crate) fn new(
+        remote: Arc<Remote<K, V>>,
+        l1: Arc<L1<K, V>>,
+        records: Arc<RecordMaker<K, V>>,
+        origin: Arc<Origin<K>>,
+    ) -> Self {
+        Self { remote, l1, records, origin, turns: Semaphore::new(KEYS_AT_ONCE) }
+    }
+
     /// One answer for each request, in order.
     pub(crate) async fn fetch(
         &self,
@@ -36,23 +55,50 @@ impl<K: AnyKey, V: AnyValue> Fetcher<K, V> {
             let failed = |_| Fetched { claim: Claim::Failed, copied_stale: false };
             return requests.iter().map(failed).collect();
         }
-        let started = Time::now();
+        let _turn = self.wait_for_turn(requests.len(), intent).await;
+        let (started, was_full) = (Time::now(), intent != Intent::Read && self.origin.is_full());
+        let mut unleased = foldhash::HashSet::default();
         let tickets: Vec<_> = requests.iter().map(|it| self.l1.ticket(it.key.hash)).collect();
         let entries = requests.iter_mut().map(|request| {
             let takes_stale = !self.has_stand_in(request.key, started);
             let takes_over = request.waiters.is_some_and(|waiters| waiters.loads_alone());
-            (&mut *request.entry, Query { want: request.want, takes_stale, takes_over })
+            let can_load = !was_full || request.may_borrow_permit();
+            unleased.extend((!can_load).then_some(request.key.hash.0));
+            (&mut *request.entry, Query { want: request.want, takes_stale, takes_over, can_load })
         });
         let lookups = self.remote.claim(entries.collect(), intent).await;
         let copy = |((request, ticket), Lookup { claim, stale }): ((&Request<'_, K>, _), _)| {
             let keep = |record| self.keep(request, ticket, record, started);
             let copied = stale.map(keep).is_some_and(|it| it.is_ok_and(|filled| !filled.overtaken));
-            Fetched {
-                claim: claim.and_then(|record| Claim::Found(keep(record))),
-                copied_stale: copied,
-            }
+            let claim = match claim {
+                Claim::Bypass if unleased.contains(&request.key.hash.0) => {
+                    self.shed_or_ask_again(request)
+                }
+                claim => claim.and_then(|record| Claim::Found(keep(record))),
+            };
+            Fetched { claim, copied_stale: copied }
         };
         requests.iter().zip(&tickets).zip(lookups).map(copy).collect()
+    }
+
+    /// `None` for a plain read, and at the fill's deadline.
+    async fn wait_for_turn(&self, keys: usize, intent: Intent) -> Option<SemaphorePermit<'_>> {
+        let (deadline, keys) = (intent.deadline()?, keys.min(KEYS_AT_ONCE) as u32);
+        if let Ok(turn) = self.turns.try_acquire_many(keys) {
+            return Some(turn);
+        }
+        Box::pin(timeout(deadline.since(Time::now()), self.turns.acquire_many(keys)))
+            .await
+            .ok()?
+            .ok()
+    }
+
+    /// For a key that was to take no lease. It must not load without one, or peers would load too.
+    fn shed_or_ask_again(&self, request: &Request<'_, K>) -> Claim<Outcome<V>> {
+        match self.origin.is_full() && !request.may_borrow_permit() {
+            true => Claim::Found(Err(self.origin.shed())),
+            false => Claim::Changed,
+        }
     }
 
     fn has_stand_in(&self, key: &Key<K>, now: Time) -> bool {

@@ -45,6 +45,12 @@ pub(crate) struct Request<'a, K> {
     pub(crate) waiters: Option<&'a Waiters>,
 }
 
+impl<K> Request<'_, K> {
+    pub(crate) fn may_borrow_permit(&self) -> bool {
+        self.waiters.is_some_and(Waiters::has_loader)
+    }
+}
+
 /// A fill's result, with what a waiter needs in order to judge it.
 pub(crate) struct Filled<V> {
     pub(crate) record: Record<V>,

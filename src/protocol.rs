@@ -83,6 +83,8 @@ pub(crate) struct Query {
     pub(crate) takes_stale: bool,
     /// Whether to take the lease even if it is held.
     pub(crate) takes_over: bool,
+    /// False if the origin would shed the load. No lease is taken then, but a peer's is waited for.
+    pub(crate) can_load: bool,
 }
 
 /// Why keys are claimed. A lease that is won is renewed until `deadline` at the latest.

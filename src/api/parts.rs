@@ -95,8 +95,9 @@ impl<K: AnyKey, V: AnyValue> Parts<K, V> {
         let lifetime = policy.longest_life();
         let remote = Remote::new(options.redis, &name, lifetime, &observer, sink, input)?;
         let remote = remote.map(Arc::new);
-        let fetcher = (remote.clone())
-            .map(|remote| Arc::new(Fetcher { remote, l1: l1.clone(), records: records.clone() }));
+        let fetcher = (remote.clone()).map(|remote| {
+            Arc::new(Fetcher::new(remote, l1.clone(), records.clone(), origin.clone()))
+        });
         let writer = Arc::new(Writer {
             fence,
             remote: remote.clone(),

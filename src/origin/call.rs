@@ -260,6 +260,16 @@ impl<K: Clone + Send + Sync + 'static> Origin<K> {
         Some(result)
     }
 
+    pub(crate) fn is_full(&self) -> bool {
+        self.limit.is_full()
+    }
+
+    /// Counts a load that is shed before it comes to the queue.
+    pub(crate) fn shed(&self) -> Error {
+        self.observer.count(Counter::LoadsShed);
+        self.limit.overloaded()
+    }
+
     pub(crate) fn max_batch_size(&self) -> usize {
         self.max_batch_size
     }

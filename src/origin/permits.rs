@@ -85,6 +85,14 @@ impl OriginLimit {
         (state.running, state.queue.len())
     }
 
+    /// Whether a caller who came now would be shed, with no background fill's place to take.
+    pub(super) fn is_full(&self) -> bool {
+        let state = self.0.state.lock();
+        state.running >= self.0.max_running
+            && state.queue.len() >= self.0.max_queued
+            && state.queue.last_key_value().is_none_or(|(last, _)| last.0 == Priority::Caller)
+    }
+
     pub(super) fn try_acquire(&self) -> Option<Permit> {
         self.take_free(&mut self.0.state.lock())
     }

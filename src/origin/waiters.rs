@@ -147,6 +147,11 @@ impl Waiters {
         self.callers.load(Ordering::Acquire)
     }
 
+    /// Whether a loader is among the callers, and so may have a permit to lend.
+    pub(crate) fn has_loader(&self) -> bool {
+        !self.loaders.lock().is_empty()
+    }
+
     pub(crate) fn note_write(&self, last_ticket: Seq) {
         self.written.fetch_max(last_ticket.0, Ordering::Release);
     }

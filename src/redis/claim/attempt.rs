@@ -77,7 +77,9 @@ impl<V> Attempt<'_, V> {
                 Step::Done(Claim::Leased)
             }
             (Step::Take { .. }, Ok(_)) => Step::Done(Claim::Changed),
-            (Step::Read, Ok(Value::Nil)) if self.may_lease => Step::ReadOrLease,
+            (Step::Read, Ok(Value::Nil)) if self.may_lease && self.query.can_load => {
+                Step::ReadOrLease
+            }
             (Step::Read, Ok(Value::Nil)) => Step::Done(Claim::Bypass),
             (_, Ok(Value::BulkString(bytes))) => Step::Judge(bytes),
             (_, Err(fault)) if fault.is_wrong_type() => Step::Judge(Vec::new()),
@@ -108,6 +110,7 @@ impl<V> Attempt<'_, V> {
                 let waits = self.entry.note_holder(Holder { address, token, lapses_at });
                 Step::Done(if waits { Claim::Held } else { Claim::Bypass })
             }
+            None if !self.query.can_load => Step::Done(Claim::Bypass),
             None => {
                 Step::Take { seen: Bytes::copy_from_slice(envelope::identity(bytes)), old_value }
             }

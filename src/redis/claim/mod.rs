@@ -79,21 +79,22 @@ impl<V: 'static> Claimer<V> {
         let link = &self.namespace.link;
         let offsets: Vec<_> = entries.iter().map(|(it, _)| link.offset(&it.address.0)).collect();
         let log = self.log.lock();
-        let attempt = |((entry, query), offset): ((&'a mut RedisEntry, _), Result<_, _>)| Attempt {
-            step: match offset {
-                Err(_) => Step::Done(Claim::Failed),
-                Ok(_) if log.covers(&entry.address) => Step::Done(Claim::Bypass),
-                Ok(_) if leases_at_once => Step::ReadOrLease,
-                Ok(_) => Step::Read,
-            },
-            checks_replication_id: log.was_written_lately(&entry.address),
-            token: self.namespace.token(),
-            offset: offset.unwrap_or_default(),
-            may_lease: intent != Intent::Read,
-            stale: None,
-            entry,
-            query,
-        };
+        let attempt =
+            |((entry, query), offset): ((&'a mut RedisEntry, Query), Result<_, _>)| Attempt {
+                step: match offset {
+                    Err(_) => Step::Done(Claim::Failed),
+                    Ok(_) if log.covers(&entry.address) => Step::Done(Claim::Bypass),
+                    Ok(_) if leases_at_once && query.can_load => Step::ReadOrLease,
+                    Ok(_) => Step::Read,
+                },
+                checks_replication_id: log.was_written_lately(&entry.address),
+                token: self.namespace.token(),
+                offset: offset.unwrap_or_default(),
+                may_lease: intent != Intent::Read,
+                stale: None,
+                entry,
+                query,
+            };
         (log.failovers(), entries.into_iter().zip(offsets).map(attempt).collect())
     }
 
