@@ -1,5 +1,6 @@
 //! Promise 5: the cache itself never floods the origin or stalls its callers.
 
 mod hot_writes;
+mod overload;
 mod tags;
 mod writes;
