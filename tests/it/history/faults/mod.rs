@@ -75,6 +75,18 @@ struct Deck {
 }
 
 impl Deck {
+    /// If `HISTORY_FAULT_KINDS` names some of these kinds, only those are dealt.
+    fn new(kinds: &[Fault], first: Option<Fault>, rng: Rng) -> Self {
+        let names = std::env::var("HISTORY_FAULT_KINDS").unwrap_or_default();
+        let is_named = |kind: &&Fault| names.split(',').any(|name| name == format!("{kind:?}"));
+        match Vec::from_iter(kinds.iter().filter(is_named).copied()) {
+            named if named.is_empty() => {
+                Self { kinds: kinds.to_vec(), left: Vec::from_iter(first), rng }
+            }
+            kinds => Self { kinds, left: Vec::new(), rng },
+        }
+    }
+
     fn deal(&mut self) -> Fault {
         if self.left.is_empty() {
             self.left = self.kinds.clone();
@@ -101,9 +113,9 @@ impl<'a> Weather<'a> {
             Topology::Cluster => &[Reshard, DropOnBus],
         });
         // Even the shortest run loses a primary.
-        let left = vec![if rng.bool() { Kill } else { Failover }];
-        let on_servers = Deck { kinds, left, rng: rng.fork() };
-        let elsewhere = Deck { kinds: ELSEWHERE.to_vec(), left: Vec::new(), rng: rng.fork() };
+        let first = if rng.bool() { Kill } else { Failover };
+        let on_servers = Deck::new(&kinds, Some(first), rng.fork());
+        let elsewhere = Deck::new(&ELSEWHERE, None, rng.fork());
         Self { deployment, fleet, on_servers, elsewhere, struck: BTreeMap::new() }
     }
 
