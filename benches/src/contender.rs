@@ -42,6 +42,9 @@ pub trait Instance: Send + Sync {
     /// Reads through to the origin. `None` means that the key does not exist.
     async fn get(&self, key: u64) -> Result<Option<Answer>>;
 
+    /// Drops the key from Redis and from every instance, after the origin has changed.
+    async fn invalidate(&self, key: u64) -> Result<()>;
+
     /// Ends background work, so that it does not disturb the next run.
     async fn shutdown(&self) {}
 }
@@ -53,11 +56,13 @@ pub struct Answer {
     pub key: u64,
     /// When the origin returned it.
     pub loaded_at: Instant,
+    /// The writes to the origin that it shows.
+    pub version: u64,
 }
 
 impl From<&Item> for Answer {
     fn from(item: &Item) -> Self {
-        Self { key: item.key, loaded_at: item.loaded_at() }
+        Self { key: item.key, loaded_at: item.loaded_at(), version: item.version }
     }
 }
 
@@ -88,6 +93,11 @@ impl Fleet {
             "wrong answer for key {key}: {answer:?}"
         );
         Ok(answer)
+    }
+
+    /// Invalidates a key through one instance.
+    pub async fn invalidate(&self, instance: usize, key: u64) -> Result<()> {
+        self.instances[instance].invalidate(key).await
     }
 
     /// Shuts every instance down.

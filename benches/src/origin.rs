@@ -20,6 +20,8 @@ pub struct Item {
     pub key: u64,
     /// Microseconds into this process, so that age is known without asking the cache.
     loaded_at: u64,
+    /// The writes that the origin had taken when the load began.
+    pub(crate) version: u64,
     payload: String,
 }
 
@@ -62,6 +64,7 @@ struct State {
     latency: Duration,
     loads: Vec<Instant>,
     latest_load: Duration,
+    version: u64,
 }
 
 impl Origin {
@@ -77,6 +80,7 @@ impl Origin {
                 latency: options.origin_latency,
                 loads: Vec::new(),
                 latest_load: Duration::ZERO,
+                version: 0,
             }),
         })
     }
@@ -89,7 +93,8 @@ impl Origin {
             state.latency
         };
         let _connection = self.pool.acquire().await?;
-        let start = Instant::now();
+        // As a query sees the snapshot from when it began.
+        let (start, version) = (Instant::now(), self.state.lock().version);
         if !latency.is_zero() {
             tokio::time::sleep(latency).await;
         }
@@ -97,8 +102,16 @@ impl Origin {
         Ok((key < self.rows).then(|| Item {
             key,
             loaded_at: EPOCH.elapsed().as_micros() as u64,
+            version,
             payload: self.payload.clone(),
         }))
+    }
+
+    /// Changes every row, and returns the version that loads see from now on.
+    pub fn write(&self) -> u64 {
+        let mut state = self.state.lock();
+        state.version += 1;
+        state.version
     }
 
     /// Changes how long later loads take.

@@ -61,6 +61,13 @@ pub(crate) fn as_ms<S: Serializer>(time: &Duration, serializer: S) -> Result<S::
     serializer.serialize_f64(ms(*time))
 }
 
+pub(crate) fn as_optional_ms<S: Serializer>(
+    time: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    time.map(ms).serialize(serializer)
+}
+
 /// A figure that herdless is held to.
 #[derive(Debug, Serialize)]
 pub struct Target {

@@ -53,6 +53,12 @@ impl Instance for Herdless {
         Ok(self.0.get(&key).await?.as_deref().map(Answer::from))
     }
 
+    async fn invalidate(&self, key: u64) -> Result<()> {
+        // A queued write counts as finished too, since its caller carries on.
+        self.0.invalidate(&key).await?;
+        Ok(())
+    }
+
     async fn shutdown(&self) {
         let _ = self.0.shutdown().await;
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use herdless_benches::baselines::{LOGICAL_EXPIRY, NO_PROTECTION, POLLING_LOCK};
-use herdless_benches::latency::{Request, generate};
+use herdless_benches::latency::{Missed, Request, Writes, generate};
 use herdless_benches::{Backend, Contender, Fleet, Origin, OriginOptions, Setup};
 use testbed::{Server, eventually};
 
@@ -54,6 +54,39 @@ async fn logical_expiry_serves_the_old_value_and_then_a_new_one() {
     tokio::time::sleep(LOAD).await;
     assert_eq!(loaded_at().await, first);
     eventually("it is reloaded", || async { loaded_at().await > first }).await;
+}
+
+#[tokio::test]
+async fn a_baseline_invalidates_on_every_instance() {
+    for contender in [NO_PROTECTION, POLLING_LOCK, LOGICAL_EXPIRY] {
+        let backend = Backend::open(None).await.unwrap();
+        let fleet = fleet(&backend, contender, LONG).await;
+        let version = async |instance| fleet.get(instance, 0).await.unwrap().unwrap().version;
+        assert_eq!((version(0).await, version(1).await), (0, 0));
+        Writes::new(2).write(&fleet, 0, 0).await.unwrap();
+        assert_eq!(version(0).await, 1);
+        eventually("the peer drops its copy", || async { version(1).await == 1 }).await;
+    }
+}
+
+#[tokio::test]
+async fn an_answer_has_missed_only_the_writes_that_finished_before_its_read() {
+    let backend = Backend::open(None).await.unwrap();
+    let fleet = fleet(&backend, NO_PROTECTION, LONG).await;
+    let writes = Writes::new(2);
+    let missed = async |instance| writes.read(&fleet, instance, 0).await.unwrap().1;
+    // It invalidates another key, so the load that it overtakes is sure to stay cached.
+    let write = async {
+        let origin = &fleet.setup.origin;
+        eventually("a load has begun", || async { !origin.take_loads().is_empty() }).await;
+        writes.write(&fleet, 0, 1).await.unwrap();
+    };
+    assert_eq!(tokio::join!(missed(0), write).0, None);
+    assert_eq!(missed(0).await, Some(Missed::OwnWrite));
+    assert_eq!(missed(1).await, Some(Missed::PeerWrite));
+
+    writes.write(&fleet, 0, 0).await.unwrap();
+    assert_eq!(missed(0).await, None);
 }
 
 #[tokio::test]

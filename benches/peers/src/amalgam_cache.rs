@@ -109,6 +109,10 @@ impl Instance for Service {
         Ok(Option::as_ref(&item).map(Answer::from))
     }
 
+    async fn invalidate(&self, key: u64) -> Result<()> {
+        Ok(self.cache.remove(itoa::Buffer::new().format(key)).await?)
+    }
+
     async fn shutdown(&self) {
         let _ = self.cache.shutdown().await;
     }

@@ -101,4 +101,8 @@ impl Instance for Service {
             self.cache.get_or_compute_typed(buffer.format(key), ttl, load).await?;
         Ok(item.as_ref().map(Answer::from))
     }
+
+    async fn invalidate(&self, key: u64) -> Result<()> {
+        Ok(self.cache.invalidate(itoa::Buffer::new().format(key)).await?)
+    }
 }

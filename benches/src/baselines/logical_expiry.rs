@@ -68,6 +68,10 @@ impl Instance for Arc<LogicalExpiry> {
         Ok(entry.answer())
     }
 
+    async fn invalidate(&self, key: u64) -> Result<()> {
+        self.lock.tiers.invalidate(key).await
+    }
+
     async fn shutdown(&self) {
         self.stop.cancel();
     }

@@ -2,7 +2,8 @@
 //!
 //! All three keep moka in front of Redis, use herdless's codec and its 200 ms deadline on Redis
 //! commands, and go to the origin when Redis fails. The two that protect the origin also merge
-//! callers within a process, jitter their TTLs and remember absence.
+//! callers within a process, jitter their TTLs and remember absence. To invalidate, all
+//! three delete the key in Redis and publish it, and every instance drops its copy.
 
 mod direct;
 mod logical_expiry;

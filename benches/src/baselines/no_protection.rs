@@ -38,4 +38,8 @@ impl Instance for CacheAside {
         tiers.local.insert(key, entry).await;
         Ok(answer)
     }
+
+    async fn invalidate(&self, key: u64) -> Result<()> {
+        self.0.invalidate(key).await
+    }
 }

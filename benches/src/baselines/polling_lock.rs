@@ -83,4 +83,8 @@ impl Instance for PollingLock {
     async fn get(&self, key: u64) -> Result<Option<Answer>> {
         Ok(self.entry(key).await?.answer())
     }
+
+    async fn invalidate(&self, key: u64) -> Result<()> {
+        self.tiers.invalidate(key).await
+    }
 }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use redis::aio::{ConnectionManager, ConnectionManagerConfig};
+use futures_util::StreamExt;
+use redis::aio::{ConnectionManager, ConnectionManagerConfig, PubSub};
 use redis::io::tcp::TcpSettings;
 use redis::{AsyncTypedCommands, Client, IntoConnectionInfo, RedisResult, Script};
 use redis::{ExistenceCheck, SetExpiry, SetOptions};
 use serde::{Deserialize, Serialize};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Answer, Item, Setup};
 
@@ -67,6 +69,7 @@ pub(super) struct Tiers {
     pub(super) local: moka::future::Cache<u64, Arc<Entry>>,
     redis: ConnectionManager,
     unlock: Script,
+    _listener: AbortOnDropHandle<()>,
 }
 
 /// Proof of holding a key's lock.
@@ -78,14 +81,18 @@ impl Tiers {
         let target = target.set_tcp_settings(TcpSettings::default().set_nodelay(true));
         // By default, callers wait seconds for reconnection attempts. This way they fail at once.
         let config = ConnectionManagerConfig::new().set_number_of_retries(0);
-        let mut redis = ConnectionManager::new_with_config(Client::open(target)?, config).await?;
+        let client = Client::open(target)?;
+        let mut subscription = client.get_async_pubsub().await?;
+        subscription.subscribe(channel(&setup)).await?;
+        let mut redis = ConnectionManager::new_with_config(client, config).await?;
         let unlock = Script::new(UNLOCK);
         unlock.load_async(&mut redis).await?;
         let local = moka::future::Cache::builder()
             .max_capacity(setup.capacity)
             .expire_after(OwnDeadline)
             .build();
-        Ok(Self { setup, local, redis, unlock })
+        let listener = tokio::spawn(drop_published_keys(subscription, local.clone()));
+        Ok(Self { setup, local, redis, unlock, _listener: AbortOnDropHandle::new(listener) })
     }
 
     pub(super) async fn read(&self, key: u64) -> Result<Option<Arc<Entry>>> {
@@ -102,6 +109,15 @@ impl Tiers {
         let ms = (entry.time_left().as_millis() as u64).max(1);
         let mut redis = self.redis.clone();
         let _ = in_time(redis.pset_ex(self.name("item", key), bytes, ms)).await;
+    }
+
+    /// Redis goes first, or a reader here would copy the old value back from it.
+    pub(super) async fn invalidate(&self, key: u64) -> Result<()> {
+        let mut commands = redis::pipe();
+        commands.del(self.name("item", key)).publish(channel(&self.setup), key);
+        let sent = in_time(commands.exec_async(&mut self.redis.clone())).await;
+        self.local.invalidate(&key).await;
+        sent
     }
 
     pub(super) async fn try_lock(&self, key: u64) -> Result<Option<Token>> {
@@ -123,6 +139,19 @@ impl Tiers {
 
     fn name(&self, kind: &str, key: u64) -> String {
         format!("{}:{kind}:{key}", self.setup.prefix)
+    }
+}
+
+fn channel(setup: &Setup) -> String {
+    format!("{}:invalidated", setup.prefix)
+}
+
+async fn drop_published_keys(subscription: PubSub, local: moka::future::Cache<u64, Arc<Entry>>) {
+    let mut messages = subscription.into_on_message();
+    while let Some(message) = messages.next().await {
+        if let Ok(key) = message.get_payload::<u64>() {
+            local.invalidate(&key).await;
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use anyhow::Result;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-/// One call of `get`.
+/// One read or write.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     /// When it is due, from the start of the run.

@@ -1,4 +1,4 @@
-//! Tail latency under open-loop load, in seven scenarios.
+//! Tail latency under open-loop load, in eight scenarios.
 
 mod generator;
 mod options;
@@ -7,6 +7,7 @@ mod record;
 mod run;
 mod scenario;
 mod summary;
+mod writes;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -14,6 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 
 pub use self::generator::{Request, generate};
+pub use self::writes::{Missed, Writes};
 
 use self::options::Options;
 use self::record::Measurement;

@@ -5,7 +5,7 @@ use clap::Parser;
 use serde::Serialize;
 
 use super::scenario::Scenario;
-use crate::report::as_ms;
+use crate::report::{as_ms, as_optional_ms};
 use crate::{OriginOptions, cli};
 
 /// The requests are laid out beforehand, in about 32 bytes each.
@@ -53,6 +53,26 @@ pub(super) struct Options {
     /// Callers in each cold herd, over all instances
     #[arg(long, default_value_t = 1_000, value_parser = cli::count(1, 320_000))]
     pub(super) herd: usize,
+
+    /// Time between writes in the flash sale, which the instances make in turn
+    #[arg(long, default_value = "100ms", value_parser = cli::duration, value_name = "TIME")]
+    #[serde(rename = "sale_interval_ms", serialize_with = "as_ms")]
+    pub(super) sale_interval: Duration,
+
+    /// How long a load takes in the flash sale, in place of --origin-latency
+    #[arg(long, default_value = "150ms", value_parser = cli::duration, value_name = "TIME")]
+    #[serde(rename = "sale_latency_ms", serialize_with = "as_ms")]
+    pub(super) sale_latency: Duration,
+
+    /// Time added to each round trip to Redis, by a relay in this process [default: none]
+    #[arg(long, value_parser = cli::duration, value_name = "TIME", conflicts_with = "redis_url")]
+    #[serde(rename = "round_trip_ms", serialize_with = "as_optional_ms")]
+    pub(super) round_trip: Option<Duration>,
+
+    /// Bytes a second to Redis and as many back, for all instances together [default: no limit]
+    #[arg(long, value_parser = cli::count(1, 1 << 40), value_name = "BYTES")]
+    #[arg(conflicts_with = "redis_url")]
+    pub(super) bandwidth: Option<usize>,
 
     /// One TTL for all scenarios [default: half the duration where keys expire, else far more]
     #[arg(long, value_parser = cli::duration, value_name = "TIME")]

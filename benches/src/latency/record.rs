@@ -5,6 +5,7 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
+use super::writes::Missed;
 use crate::report;
 
 /// The steps of a run's timeline.
@@ -19,6 +20,8 @@ pub(super) enum Outcome {
     Fresh,
     /// With a value older than the TTL, whatever the cache says of it.
     Stale,
+    /// With a value older than a finished write.
+    Outdated(Missed),
     Failed(anyhow::Error),
 }
 
@@ -29,6 +32,8 @@ pub(super) struct Recorder {
     /// The same, by when requests were due.
     slices: Vec<Histogram<u64>>,
     stale: u64,
+    older_than_own_write: u64,
+    older_than_any_write: u64,
     first_failure: Option<String>,
     succeeded: u64,
 }
@@ -41,6 +46,11 @@ pub(super) struct Measurement {
     pub(super) failed: u64,
     pub(super) first_failure: Option<String>,
     pub(super) stale: u64,
+    /// Answers older than a write that had finished on the reader's instance.
+    pub(super) older_than_own_write: u64,
+    /// The same for a write on any instance, the reader's included.
+    pub(super) older_than_any_write: u64,
+    pub(super) failed_writes: u64,
     pub(super) origin_loads: usize,
     pub(super) redis_commands: Option<u64>,
     pub(super) p50_ms: f64,
@@ -78,6 +88,8 @@ impl Recorder {
             latency: histogram(3),
             slices: vec![histogram(2); SLICES],
             stale: 0,
+            older_than_own_write: 0,
+            older_than_any_write: 0,
             first_failure: None,
             succeeded: 0,
         }
@@ -88,12 +100,20 @@ impl Recorder {
         self.latency += nanos;
         self.slices[slice] += nanos;
         self.stale += u64::from(matches!(outcome, Outcome::Stale));
+        self.older_than_own_write +=
+            u64::from(matches!(outcome, Outcome::Outdated(Missed::OwnWrite)));
+        self.older_than_any_write += u64::from(matches!(outcome, Outcome::Outdated(_)));
         match outcome {
-            Outcome::Fresh | Outcome::Stale => self.succeeded += 1,
+            Outcome::Fresh | Outcome::Stale | Outcome::Outdated(_) => self.succeeded += 1,
             Outcome::Failed(error) => {
                 (self.first_failure).get_or_insert_with(|| format!("{error:#}"));
             }
         }
+    }
+
+    /// By subtraction, so that a request whose task panicked is among them.
+    pub(super) fn failed(&self, requests: u64) -> u64 {
+        requests - self.succeeded
     }
 
     /// `loads` are the times at which the origin was asked, from the start of the run.
@@ -114,10 +134,12 @@ impl Recorder {
         Measurement {
             name,
             requests,
-            // By subtraction, so that a request whose task panicked is among them.
-            failed: requests - self.succeeded,
+            failed: self.failed(requests),
             first_failure: self.first_failure.clone(),
             stale: self.stale,
+            older_than_own_write: self.older_than_own_write,
+            older_than_any_write: self.older_than_any_write,
+            failed_writes: 0,
             origin_loads: loads.len(),
             redis_commands,
             p50_ms: at(0.5),

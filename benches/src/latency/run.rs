@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, future, stream};
 use parking_lot::Mutex;
-use testbed::Commands;
+use testbed::{Commands, Relay};
 
 use super::generator::{Request, generate};
 use super::options::Options;
 use super::record::{Measurement, Outcome, Recorder};
 use super::scenario::{Fault, Plan};
+use super::writes::Writes;
 use crate::{Backend, Contender, Fleet, Origin, Setup};
 
 /// A cache starts its TTL a moment after the origin has answered, and that is not staleness.
@@ -26,8 +27,8 @@ const WARMED_IN_REAL_TIME: u64 = 1_000;
 
 /// What the generator, the scheduler and the clock add to every figure.
 pub(super) async fn floor(options: &Options, plan: &Plan) -> Result<Measurement> {
-    let recorder =
-        drive(options, plan, Instant::now() + LEAD, |_| async { Ok(Outcome::Fresh) }).await?;
+    let call = |_| async { Ok(Outcome::Fresh) };
+    let recorder = drive(options, &plan.requests, Instant::now() + LEAD, call).await?;
     let requests = plan.requests.len() as u64;
     Ok(recorder.lock().finish("generator floor", requests, &[], Some(0)))
 }
@@ -38,9 +39,10 @@ pub(super) async fn measure(
     plan: &Plan,
     contender: Contender,
 ) -> Result<Measurement> {
-    let origin = Origin::new(options.origin, plan.rows);
+    let origin = Origin::new(plan.origin, plan.rows);
+    let relay = slow_link(options, backend).await;
     let setup = Setup {
-        redis_url: backend.url(),
+        redis_url: relay.as_ref().map_or_else(|| backend.url(), Relay::url),
         prefix: backend.new_prefix(),
         ttl: plan.ttl,
         capacity: options.capacity as u64,
@@ -52,10 +54,18 @@ pub(super) async fn measure(
         let mark = backend.commands().await;
         origin.take_loads();
 
-        let (start, fleet) = (Instant::now() + LEAD, fleet.clone());
-        let call = move |request| ask(fleet.clone(), request, start);
-        let (recorder, before_fault) =
-            tokio::join!(drive(options, plan, start, call), strike(backend, plan, start));
+        let (start, writes) = (Instant::now() + LEAD, Arc::new(Writes::new(options.instances)));
+        let read = {
+            let (fleet, writes) = (fleet.clone(), writes.clone());
+            move |request| ask(fleet.clone(), writes.clone(), request, start)
+        };
+        let fleet = fleet.clone();
+        let write = move |request| change(fleet.clone(), writes.clone(), request);
+        let (recorder, written, before_fault) = tokio::join!(
+            drive(options, &plan.requests, start, read),
+            drive(options, &plan.writes, start, write),
+            strike(backend, plan, start),
+        );
         let loads: Vec<_> = origin.take_loads().iter().map(|&at| at - start).collect();
         let commands = match plan.fault {
             Some(_) => before_fault,
@@ -63,23 +73,38 @@ pub(super) async fn measure(
         };
         let commands = commands.zip(mark).map(|(now, mark)| now.since(&mark).total());
         let requests = plan.requests.len() as u64;
-        anyhow::Ok(recorder?.lock().finish(contender.name, requests, &loads, commands))
+        let reads = recorder?.lock().finish(contender.name, requests, &loads, commands);
+        let failed_writes = written?.lock().failed(plan.writes.len() as u64);
+        anyhow::Ok(Measurement { failed_writes, ..reads })
     };
     let measurement = run.await;
     fleet.shutdown().await;
     measurement.context(contender.name)
 }
 
+/// A relay before Redis, if the options ask for a round trip or a bandwidth.
+async fn slow_link(options: &Options, backend: &Backend) -> Option<Relay> {
+    if options.round_trip.is_none() && options.bandwidth.is_none() {
+        return None;
+    }
+    let relay = Relay::start(backend.throwaway()?).await;
+    relay.all().delay(options.round_trip.unwrap_or_default() / 2);
+    if let Some(bandwidth) = options.bandwidth {
+        relay.all().bandwidth(bandwidth);
+    }
+    Some(relay)
+}
+
 async fn drive<F>(
     options: &Options,
-    plan: &Plan,
+    requests: &Arc<[Request]>,
     start: Instant,
     call: impl Fn(Request) -> F + Send + 'static,
 ) -> Result<Arc<Mutex<Recorder>>>
 where
     F: Future<Output = Result<Outcome>> + Send + 'static,
 {
-    let recorder = Arc::new(Mutex::new(Recorder::new(plan.duration)));
+    let recorder = Arc::new(Mutex::new(Recorder::new(options.duration)));
     let (timeout, sink) = (options.timeout, recorder.clone());
     let call = move |request: Request| {
         let (deadline, answer) = (start + request.due + timeout, call(request));
@@ -92,17 +117,28 @@ where
         let outcome = outcome.unwrap_or_else(Outcome::Failed);
         sink.lock().record(request.due, latency, outcome);
     };
-    generate(plan.requests.clone(), start, call, record).await?;
+    generate(requests.clone(), start, call, record).await?;
     Ok(recorder)
 }
 
-async fn ask(fleet: Arc<Fleet>, request: Request, start: Instant) -> Result<Outcome> {
-    let answer = fleet.get(request.instance, request.key).await?;
+async fn ask(
+    fleet: Arc<Fleet>,
+    writes: Arc<Writes>,
+    request: Request,
+    start: Instant,
+) -> Result<Outcome> {
+    let (answer, missed) = writes.read(&fleet, request.instance, request.key).await?;
     let age = answer.map(|answer| (start + request.due).duration_since(answer.loaded_at));
-    Ok(match age {
-        Some(age) if age > fleet.setup.ttl + TTL_TOLERANCE => Outcome::Stale,
+    Ok(match (missed, age) {
+        (Some(missed), _) => Outcome::Outdated(missed),
+        (_, Some(age)) if age > fleet.setup.ttl + TTL_TOLERANCE => Outcome::Stale,
         _ => Outcome::Fresh,
     })
+}
+
+async fn change(fleet: Arc<Fleet>, writes: Arc<Writes>, request: Request) -> Result<Outcome> {
+    writes.write(&fleet, request.instance, request.key).await?;
+    Ok(Outcome::Fresh)
 }
 
 /// Causes the plan's fault on time, and returns the server's last count of commands.
@@ -126,7 +162,7 @@ async fn warm_up(options: &Options, plan: &Plan, fleet: &Fleet) -> Result<()> {
     origin.pool.add_permits(WARMED_IN_REAL_TIME as usize);
     origin.set_latency(Duration::ZERO);
     read_everywhere(options, fleet, popular..plan.warm_keys).await?;
-    origin.set_latency(options.origin.origin_latency);
+    origin.set_latency(plan.origin.origin_latency);
     read_everywhere(options, fleet, 0..popular).await?;
     let extra = origin.pool.acquire_many(WARMED_IN_REAL_TIME as u32).await?;
     extra.forget();

@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::generator::Request;
 use super::options::Options;
+use crate::OriginOptions;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -22,6 +23,7 @@ pub(super) enum Scenario {
     HotKeyExpiry,
     MassExpiry,
     UnknownKeys,
+    FlashSale,
     RedisKilled,
     RedisFrozen,
 }
@@ -35,6 +37,9 @@ pub(super) enum Fault {
 /// A scenario worked out in full, so that every contender gets the very same.
 pub(super) struct Plan {
     pub(super) requests: Arc<[Request]>,
+    /// Changes to the origin, each followed by an invalidation.
+    pub(super) writes: Arc<[Request]>,
+    pub(super) origin: OriginOptions,
     pub(super) duration: Duration,
     pub(super) ttl: Duration,
     /// The keys below this are cached before the run.
@@ -59,7 +64,7 @@ impl Scenario {
     }
 
     pub(super) fn describe(self, options: &Options) -> String {
-        let Options { keys, herd, .. } = options;
+        let Options { keys, herd, sale_interval, sale_latency, .. } = options;
         let fault_time = fault_time(options);
         let what = match self {
             Self::Steady => {
@@ -70,10 +75,16 @@ impl Scenario {
             Self::HotKeyExpiry => "every request for one key, which expires".to_owned(),
             Self::MassExpiry => format!("{keys} keys loaded together expire together"),
             Self::UnknownKeys => format!("half of the requests for {keys} keys that do not exist"),
+            Self::FlashSale => {
+                format!("one key, invalidated every {sale_interval:?}, loads in {sale_latency:?}")
+            }
             Self::RedisKilled => format!("mass expiry, with Redis dead from {fault_time:?} on"),
             Self::RedisFrozen => format!("mass expiry, with Redis frozen from {fault_time:?} on"),
         };
-        format!("{what}; TTL {:?}", self.ttl(options))
+        let round_trip = options.round_trip.map(|time| format!("; round trip {time:?}"));
+        let bandwidth = options.bandwidth.map(|bytes| format!("; {bytes} bytes/s"));
+        let link: String = round_trip.into_iter().chain(bandwidth).collect();
+        format!("{what}; TTL {:?}{link}", self.ttl(options))
     }
 
     pub(super) fn plan(self, options: &Options) -> Result<Plan> {
@@ -82,7 +93,7 @@ impl Scenario {
                 let herds = options.duration.as_secs_f64().ceil() as u64;
                 (bursts(options, herds), 0, herds)
             }
-            Self::HotKeyExpiry => (arrivals(options, |_| 0)?, 1, 1),
+            Self::HotKeyExpiry | Self::FlashSale => (arrivals(options, |_| 0)?, 1, 1),
             _ => {
                 let (mut requests, rows) = popular_keys(options)?;
                 if self == Self::UnknownKeys {
@@ -92,8 +103,14 @@ impl Scenario {
             }
         };
         ensure!(!requests.is_empty(), "no requests: raise --rate or --duration");
+        let (writes, origin_latency) = match self {
+            Self::FlashSale => (sales(options), options.sale_latency),
+            _ => (Vec::new(), options.origin.origin_latency),
+        };
         Ok(Plan {
             requests: requests.into(),
+            writes: writes.into(),
+            origin: OriginOptions { origin_latency, ..options.origin },
             duration: options.duration,
             ttl: self.ttl(options),
             warm_keys,
@@ -104,7 +121,7 @@ impl Scenario {
 
     fn ttl(self, options: &Options) -> Duration {
         options.ttl.unwrap_or(match self {
-            Self::Steady | Self::ColdHerd | Self::UnknownKeys => {
+            Self::Steady | Self::ColdHerd | Self::UnknownKeys | Self::FlashSale => {
                 Duration::from_secs(600).max(options.duration * 4)
             }
             // An outage in which nothing expires would not be felt behind moka.
@@ -167,6 +184,16 @@ fn flood(options: &Options, requests: &mut [Request], rows: u64) {
             request.key = rows + rng.random_range(0..options.keys as u64);
         }
     }
+}
+
+/// Evenly spaced writes to the key 0, by each instance in turn.
+fn sales(options: &Options) -> Vec<Request> {
+    let sale = |turn: u32| Request {
+        due: options.sale_interval * turn,
+        instance: turn as usize % options.instances,
+        key: 0,
+    };
+    (0..).map(sale).take_while(|sale| sale.due < options.duration).collect()
 }
 
 fn bursts(options: &Options, herds: u64) -> Vec<Request> {

@@ -27,6 +27,9 @@ pub(super) fn print(comparison: &Comparison) {
     let runs = comparison.contenders.iter().chain([&comparison.floor]);
     println!("\n{}: {}", comparison.scenario, comparison.description);
     println!("{}", report::table(header, runs.map(row)));
+    if comparison.scenario == Scenario::FlashSale {
+        print_writes(&comparison.contenders);
+    }
     for run in &comparison.contenders {
         if let Some(error) = &run.first_failure {
             println!("{}'s first failure: {error}", run.name);
@@ -34,10 +37,27 @@ pub(super) fn print(comparison: &Comparison) {
     }
 }
 
+fn print_writes(runs: &[Measurement]) {
+    let header =
+        ["", "reads", "older than a write on its instance", "on any instance", "failed writes"];
+    let row = |run: &Measurement| {
+        [
+            run.name.to_owned(),
+            run.requests.to_string(),
+            run.older_than_own_write.to_string(),
+            run.older_than_any_write.to_string(),
+            run.failed_writes.to_string(),
+        ]
+    };
+    println!("\n{}", report::table(header, runs.iter().map(row)));
+}
+
 /// The targets whose runs are among `comparisons`.
 pub(super) fn targets(options: &Options, comparisons: &[Comparison]) -> Vec<Target> {
     use Bound::{AtLeast, AtMost, Unbounded};
-    use Scenario::{ColdHerd, HotKeyExpiry, MassExpiry, RedisFrozen, RedisKilled, Steady};
+    use Scenario::{
+        ColdHerd, FlashSale, HotKeyExpiry, MassExpiry, RedisFrozen, RedisKilled, Steady,
+    };
 
     let find = |scenario, contender: Contender| {
         let comparison = comparisons.iter().find(|it| it.scenario == scenario)?;
@@ -62,6 +82,15 @@ pub(super) fn targets(options: &Options, comparisons: &[Comparison]) -> Vec<Targ
     add(HotKeyExpiry, "the polling lock's p99.9 / ours", ratio, AtLeast(50.0));
     let stale = ours.map(|run| run.stale as f64);
     add(HotKeyExpiry, "answers past their TTL", stale, AtMost(0.0));
+
+    let ours = find(FlashSale, HERDLESS);
+    add(FlashSale, "failed reads", ours.map(|run| run.failed as f64), AtMost(0.0));
+    // A write that fails never finishes, so no answer could count as older than it.
+    add(FlashSale, "failed writes", ours.map(|run| run.failed_writes as f64), AtMost(0.0));
+    let older = ours.map(|run| run.older_than_own_write as f64);
+    add(FlashSale, "answers older than a write on their instance", older, AtMost(0.0));
+    let loads = ours.map(|run| run.p99_ms / report::ms(options.sale_latency));
+    add(FlashSale, "p99 / one load", loads, AtMost(3.0));
 
     for outage in [RedisKilled, RedisFrozen] {
         let ours = find(outage, HERDLESS);
