@@ -353,10 +353,11 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
                 let wanted = job.step == Step::Load
                     && !value.record.provenance.is_built_from_stale()
                     && self.l1.would_store(&job.key, ticket, &value.record);
-                Some((
-                    (job.entry.as_mut().filter(|_| wanted)?, &mut value.record, job.want),
-                    committed,
-                ))
+                let entry = job.entry.as_mut()?;
+                if !wanted {
+                    entry.release_uncommitted();
+                }
+                wanted.then_some(((entry, &mut value.record, job.want), committed))
             });
         let (loads, outcomes): (Vec<_>, Vec<_>) = still_wanted.unzip();
         outcomes.into_iter().zip(remote.commit(loads).await).for_each(|(place, it)| *place = it);

@@ -12,7 +12,7 @@ use super::lease::Lease;
 use super::link::{Command, Fault, Reply};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
-use super::notice::Topic;
+use super::notice::{LeaseEnd, Topic};
 use super::replay::{Mark, ReplayLog, Target};
 use super::scripts;
 use super::value_args::ValueArgs;
@@ -103,12 +103,14 @@ impl Committer {
         };
         let commit = || match kind {
             Kind::Reload => begin(&scripts::COMMIT, Topic::Key(suffix)).arg("always"),
-            _ if value.is_none() => begin(&scripts::COMMIT, Topic::Unshared(suffix)).arg("waiters"),
-            _ => begin(&scripts::COMMIT, Topic::Wake(suffix)).arg("waiters"),
+            _ if value.is_none() => {
+                begin(&scripts::COMMIT, Topic::Wake(suffix, LeaseEnd::Unshared)).arg("waiters")
+            }
+            _ => begin(&scripts::COMMIT, Topic::Wake(suffix, LeaseEnd::Ordinary)).arg("waiters"),
         };
         match (value, self.namespace.link.offset(&address.0)) {
             (Some(value), Ok(offset)) if *kind == Kind::Unchanged => {
-                let refresh = begin(&scripts::REFRESH, Topic::Wake(suffix));
+                let refresh = begin(&scripts::REFRESH, Topic::Wake(suffix, LeaseEnd::Ordinary));
                 self.value_args.add_stamps(refresh, value, lease.metadata, offset)
             }
             (Some(value), Ok(offset)) => {

@@ -3,10 +3,12 @@
 use super::envelope::ValueDigest;
 use super::keys::Address;
 use super::lease::Lease;
+use super::notice::LeaseEnd;
 use super::waiting::Holder;
 
-/// A fill stops waiting, and loads for itself, when this many leases have ended with no value for
-/// it. The key is then written faster than it loads, or its results are not stored.
+/// A fill stops waiting, and loads for itself, when this many leases could not be committed. The key
+/// is then written faster than it loads, or its results are not stored. A load that failed does not
+/// count: a failing origin is the last that should see more loads.
 const MAX_FRUITLESS_LEASES: u8 = 2;
 
 /// Dropping it releases the lease.
@@ -17,6 +19,8 @@ pub(crate) struct RedisEntry {
     pub(super) old_value: Option<ValueDigest>,
     /// The peer's lease that the last claim found.
     pub(super) holder: Option<Holder>,
+    /// How that lease is known to have ended.
+    lease_end: LeaseEnd,
     fruitless_leases: u8,
     /// How many claims in a row have found the entry changing.
     pub(super) restarts: u8,
@@ -29,6 +33,7 @@ impl RedisEntry {
             lease: None,
             old_value: None,
             holder: None,
+            lease_end: LeaseEnd::Ordinary,
             fruitless_leases: 0,
             restarts: 0,
         }
@@ -39,10 +44,22 @@ impl RedisEntry {
         self.fruitless_leases = self.fruitless_leases.max(MAX_FRUITLESS_LEASES - 1);
     }
 
+    pub(super) fn note_lease_end(&mut self, end: LeaseEnd) {
+        self.lease_end = end;
+        if end == LeaseEnd::Unshared {
+            self.expect_no_commit();
+        }
+    }
+
+    /// Gives up the lease of a load that is not to be committed, and tells its waiters that.
+    pub(crate) fn release_uncommitted(&mut self) {
+        self.lease.take().inspect(|lease| lease.release(LeaseEnd::Overtaken));
+    }
+
     /// Notes a peer's lease, and returns whether it is worth waiting for.
     pub(super) fn note_holder(&mut self, holder: Holder) -> bool {
         let changed_hands = self.holder.as_ref().is_some_and(|last| last.token != holder.token);
-        self.fruitless_leases += u8::from(changed_hands);
+        self.fruitless_leases += u8::from(changed_hands && self.lease_end != LeaseEnd::Ordinary);
         self.holder = Some(holder);
         self.fruitless_leases < MAX_FRUITLESS_LEASES
     }

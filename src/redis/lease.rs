@@ -14,7 +14,7 @@ use super::envelope::{MetadataVersion, Token};
 use super::keys::Address;
 use super::link::Command;
 use super::namespace::Namespace;
-use super::notice::Topic;
+use super::notice::{LeaseEnd, Topic};
 use super::scripts;
 use crate::clock::Time;
 use crate::observe::Counter;
@@ -56,14 +56,19 @@ impl Lease {
     pub(super) fn forget(&self) {
         self.leases.held.lock().remove(&self.token);
     }
+
+    /// Only the first release counts.
+    pub(super) fn release(&self, end: LeaseEnd) {
+        let held = self.leases.held.lock().remove(&self.token);
+        if let Some(held) = held {
+            self.leases.release_later(vec![(self.token, held.address)], end);
+        }
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let held = self.leases.held.lock().remove(&self.token);
-        if let Some(held) = held {
-            self.leases.release_later(vec![(self.token, held.address)]);
-        }
+        self.release(LeaseEnd::Ordinary);
     }
 }
 
@@ -90,13 +95,13 @@ impl Leases {
         self.held.lock().len()
     }
 
-    pub(super) fn release_later(self: &Arc<Self>, unwanted: Vec<(Token, Address)>) {
+    pub(super) fn release_later(self: &Arc<Self>, unwanted: Vec<(Token, Address)>, end: LeaseEnd) {
         let now = Time::now();
         let stamped = unwanted.iter().map(|(token, address)| (*token, (address.clone(), now)));
         self.to_release.lock().extend(stamped);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let leases = self.clone();
-            runtime.spawn(async move { leases.release(&unwanted).await });
+            runtime.spawn(async move { leases.release(&unwanted, end).await });
         }
     }
 
@@ -114,13 +119,13 @@ impl Leases {
     }
 
     /// Returns how many could not be released. Those lapse by themselves.
-    pub(super) async fn release(&self, leases: &[(Token, Address)]) -> usize {
+    pub(super) async fn release(&self, leases: &[(Token, Address)], end: LeaseEnd) -> usize {
         let names = &self.namespace.names;
         let release = |(token, address): &(Token, Address)| {
             Command::script(&scripts::RELEASE, &address.0)
                 .arg(token.bytes())
                 .arg(&names.channel)
-                .arg(self.namespace.notice(Topic::Wake(names.suffix(address))))
+                .arg(self.namespace.notice(Topic::Wake(names.suffix(address), end)))
         };
         let replies = self.namespace.run(&leases.iter().map(release).collect::<Vec<_>>()).await;
         let mut to_release = self.to_release.lock();
@@ -136,7 +141,7 @@ impl Leases {
             let last_round = Time::now();
             tokio::time::sleep(self.length / 12).await;
             let overdue = self.given_up_before(last_round);
-            tokio::join!(self.renew(), self.release(&overdue));
+            tokio::join!(self.renew(), self.release(&overdue, LeaseEnd::Ordinary));
         }
     }
 

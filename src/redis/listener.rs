@@ -10,10 +10,10 @@ use super::addresses::Addresses;
 use super::link::{Coverage, ReplicationId, Subscriber};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
-use super::notice::{Notice, Topic};
+use super::notice::{LeaseEnd, Notice, Topic};
 use super::replay::{ReplayLog, Target};
 use super::status::{Phase, Status};
-use super::waiting::{LeaseEnd, LeaseWaiters};
+use super::waiting::LeaseWaiters;
 use crate::clock::Time;
 use crate::error::{Error, catch_panic};
 use crate::protocol::{InvalidationSink, Liveness, Write};
@@ -95,14 +95,13 @@ impl<K: 'static, V> Subscriber for Listener<K, V> {
         let from_peer = notice.sender != self.namespace.sender;
         let metadata_key = &self.namespace.names.metadata;
         match notice.topic {
-            Topic::Key(suffix) if from_peer => {
-                self.key_written(suffix);
-                self.waiters.wake(suffix, LeaseEnd::Unknown);
+            Topic::Key(suffix) => {
+                if from_peer {
+                    self.key_written(suffix);
+                }
+                self.waiters.wake(suffix, LeaseEnd::Overtaken);
             }
-            Topic::Key(suffix) | Topic::Wake(suffix) => {
-                self.waiters.wake(suffix, LeaseEnd::Unknown)
-            }
-            Topic::Unshared(suffix) => self.waiters.wake(suffix, LeaseEnd::Unshared),
+            Topic::Wake(suffix, end) => self.waiters.wake(suffix, end),
             Topic::Tag(counter, tag) if from_peer => {
                 self.remember(metadata_key, Target::Tag(tag.to_owned()));
                 self.metadata.raise_counter(counter);

@@ -16,12 +16,33 @@ pub(super) enum Topic<'a> {
     /// The key with this suffix was set or invalidated.
     Key(&'a [u8]),
     /// The lease on the key with this suffix has ended.
-    Wake(&'a [u8]),
-    /// The same, for a load whose result is not stored. It is a `wake` whose sender ends in `!`, so
-    /// that every release can read it.
-    Unshared(&'a [u8]),
+    Wake(&'a [u8], LeaseEnd),
     Tag(TagCounter, &'a str),
     Clear,
+}
+
+/// How a lease ended, as far as its waiters are told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum LeaseEnd {
+    /// With a value, with a failed load, or in a way that is not known.
+    Ordinary,
+    /// A write came during the load.
+    Overtaken,
+    /// The load's result is not to be stored.
+    Unshared,
+}
+
+impl LeaseEnd {
+    const ALL: [Self; 3] = [Self::Overtaken, Self::Unshared, Self::Ordinary];
+
+    /// It ends the sender of a `wake`, which every release can then read.
+    fn sign(self) -> &'static [u8] {
+        match self {
+            Self::Ordinary => b"",
+            Self::Overtaken => b"?",
+            Self::Unshared => b"!",
+        }
+    }
 }
 
 impl<'a> Notice<'a> {
@@ -30,11 +51,11 @@ impl<'a> Notice<'a> {
         let (kind, mut sender) = (words.next()?, words.next()?);
         let topic = match (kind, words.next()) {
             (b"key", Some(suffix)) => Topic::Key(suffix),
-            (b"wake", Some(suffix)) if sender.ends_with(b"!") => {
-                sender.split_off_last();
-                Topic::Unshared(suffix)
+            (b"wake", Some(suffix)) => {
+                let end = LeaseEnd::ALL.into_iter().find(|end| sender.ends_with(end.sign()))?;
+                sender = sender.strip_suffix(end.sign())?;
+                Topic::Wake(suffix, end)
             }
-            (b"wake", Some(suffix)) => Topic::Wake(suffix),
             (b"tag", Some(rest)) => {
                 let (counter, tag) = str::from_utf8(rest).ok()?.split_once(' ')?;
                 Topic::Tag(TagCounter(counter.parse().ok()?), tag)
@@ -49,8 +70,7 @@ impl<'a> Notice<'a> {
         let sender = self.sender;
         match self.topic {
             Topic::Key(suffix) => [b"key ", sender, b" ", suffix].concat(),
-            Topic::Wake(suffix) => [b"wake ", sender, b" ", suffix].concat(),
-            Topic::Unshared(suffix) => [b"wake ", sender, b"! ", suffix].concat(),
+            Topic::Wake(suffix, end) => [b"wake ", sender, end.sign(), b" ", suffix].concat(),
             Topic::Tag(counter, tag) => {
                 [b"tag ", sender, format!(" {} {tag}", counter.0).as_bytes()].concat()
             }
@@ -71,9 +91,10 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_notice_reads_back(sender in "[^ !]*", suffix: Vec<u8>, counter: u64, tag in "(?s).*") {
+        fn a_notice_reads_back(sender in "[^ !?]*", suffix: Vec<u8>, counter: u64, tag in "(?s).*") {
             let tag = Topic::Tag(TagCounter(counter), &tag);
-            for topic in [Topic::Key(&suffix), Topic::Wake(&suffix), Topic::Unshared(&suffix), tag, Topic::Clear] {
+            let wakes = LeaseEnd::ALL.map(|end| Topic::Wake(&suffix, end));
+            for topic in [Topic::Key(&suffix), tag, Topic::Clear].into_iter().chain(wakes) {
                 let notice = Notice { sender: sender.as_bytes(), topic };
                 let message = notice.encode();
                 prop_assert_eq!(Notice::parse(&message), Some(notice));

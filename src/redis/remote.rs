@@ -21,6 +21,7 @@ use super::listener::{Listener, with_sink};
 use super::maintenance::Maintenance;
 use super::metadata::Metadata;
 use super::namespace::Namespace;
+use super::notice::LeaseEnd;
 use super::options::{MAX_KEY_SIZE, RedisOptions};
 use super::registry::{Registration, Registry};
 use super::replay::{ReplayLog, Target};
@@ -28,7 +29,7 @@ use super::status::{Phase, Status};
 use super::traffic::TrafficEstimate;
 use super::value_args::ValueArgs;
 use super::values::{Packed, ValueFormat};
-use super::waiting::{LeaseEnd, LeaseWaiters};
+use super::waiting::LeaseWaiters;
 use super::write::{Outgoing, WriteSender};
 use crate::entry::{Delivery, Key, Record, Want};
 use crate::error::{Error, ErrorKind};
@@ -213,10 +214,7 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
     pub(crate) async fn wait(&self, mut entries: Vec<&mut RedisEntry>, until: Instant) -> bool {
         let holders: Vec<_> = entries.iter().filter_map(|entry| entry.holder.as_ref()).collect();
         let end = self.waiters.wait(&self.namespace, &holders, until).await;
-        if matches!(end, Ok(LeaseEnd::Unshared)) {
-            entries.iter_mut().for_each(|entry| entry.expect_no_commit());
-        }
-        end.is_ok()
+        end.map(|end| entries.iter_mut().for_each(|entry| entry.note_lease_end(end))).is_ok()
     }
 
     /// One outcome for each load, in order. One without a lease never commits: nothing fences it.
@@ -382,8 +380,10 @@ impl<K: Clone + Send + Sync + 'static, V: 'static> Remote<K, V> {
             }
             let connected = |phase: &Phase| !matches!(phase, Phase::Starting | Phase::Down(_));
             self.status.wait_for(link.connect_timeout(), connected).await;
-            (unreleased_leases, _) =
-                tokio::join!(self.leases.release(&leases), self.writes.replay());
+            (unreleased_leases, _) = tokio::join!(
+                self.leases.release(&leases, LeaseEnd::Ordinary),
+                self.writes.replay()
+            );
         }
         self.status.update(|_| Some(Phase::Closed));
         link.detach(&*self.listener);

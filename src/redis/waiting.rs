@@ -9,6 +9,7 @@ use super::envelope::Token;
 use super::keys::Address;
 use super::link::{Command, Fault};
 use super::namespace::Namespace;
+use super::notice::LeaseEnd;
 use super::scripts;
 use crate::clock::{Time, deadline_after};
 
@@ -17,14 +18,6 @@ pub(super) struct Holder {
     pub(super) address: Address,
     pub(super) token: Token,
     pub(super) lapses_at: Time,
-}
-
-/// How a lease ended, as far as its waiters have been told.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum LeaseEnd {
-    Unknown,
-    /// The load ended, and its result is not stored.
-    Unshared,
 }
 
 /// The fills that are waiting, by the suffix of each key that they wait for.
@@ -50,13 +43,13 @@ impl LeaseWaiters {
         for reply in namespace.run(&holders.iter().map(ask).collect::<Vec<_>>()).await {
             // A Redis that refuses this write will refuse the holder's commit too.
             if !reply?.is_yes() {
-                return Ok(LeaseEnd::Unknown);
+                return Ok(ended.try_recv().unwrap_or(LeaseEnd::Ordinary));
             }
         }
         let lapses =
             holders.iter().map(|holder| deadline_after(holder.lapses_at.since(Time::now())));
         let end = timeout_at(lapses.fold(until, Instant::min), ended.recv()).await;
-        Ok(end.ok().flatten().unwrap_or(LeaseEnd::Unknown))
+        Ok(end.ok().flatten().unwrap_or(LeaseEnd::Ordinary))
     }
 
     fn unregister(&self, suffix: &[u8], sender: &mpsc::UnboundedSender<LeaseEnd>) {
@@ -74,8 +67,9 @@ impl LeaseWaiters {
         senders.iter().flatten().for_each(|sender| _ = sender.send(end));
     }
 
+    /// After a `clear`, or when any write may have been missed.
     pub(super) fn wake_all(&self) {
         let senders = std::mem::take(&mut *self.0.lock());
-        senders.values().flatten().for_each(|sender| _ = sender.send(LeaseEnd::Unknown));
+        senders.values().flatten().for_each(|sender| _ = sender.send(LeaseEnd::Overtaken));
     }
 }

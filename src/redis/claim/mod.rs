@@ -22,6 +22,7 @@ use super::lease::Leases;
 use super::link::{Command, Fault, MAX_BYTES_PER_EXCHANGE};
 use super::metadata::Metadata;
 use super::namespace::Namespace;
+use super::notice::LeaseEnd;
 use super::registry::Registry;
 use super::replay::ReplayLog;
 use super::traffic::{FirstCommand, TrafficEstimate};
@@ -132,7 +133,7 @@ impl<V: 'static> Claimer<V> {
         }
         // A request that timed out may still be granted, and peers would wait for no one.
         if !unanswered.is_empty() {
-            self.leases.release_later(unanswered);
+            self.leases.release_later(unanswered, LeaseEnd::Ordinary);
         }
     }
 

@@ -110,6 +110,27 @@ async fn one_write_during_a_load_costs_one_more_load_and_a_second_ends_the_waiti
     assert_idle(fleet.iter().map(|cache| &**cache)).await;
 }
 
+#[tokio::test]
+async fn loads_that_fail_do_not_end_the_waiting() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let fleet = fleet(&origin, 6, || shared(&server.url())).await;
+    origin.set_failing(true);
+    let reads = herd(&origin, &fleet).await;
+    for loads in 2..=4 {
+        origin.hold_next(1);
+        origin.until_loads(loads).await;
+        let polls = server.commands().await.of("getrange");
+        let polled = || async { server.commands().await.of("getrange") >= polls + 12 };
+        eventually("the others wait for the new lease", polled).await;
+        assert_eq!(origin.loads(), loads);
+    }
+    origin.release();
+    for read in reads {
+        assert!(promptly(read).await.unwrap().is_err());
+    }
+    assert_idle(fleet.iter().map(|cache| &**cache)).await;
+}
+
 /// No commit can succeed, so no read may depend on one.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn in_a_flash_sale_every_read_is_answered_with_nothing_older_than_its_instances_write() {
