@@ -5,10 +5,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::future::try_join_all;
 use herdless::{BloomFilter, Cache, LinkState, LoadingCache, Redis};
 use testbed::{Deployment, eventually};
 use tokio::runtime::Handle;
 
+use super::conditions::Conditions;
 use super::levels::{Levels, Loaders};
 use super::origin::{Origin, Row};
 use super::record::Recorder;
@@ -26,7 +28,7 @@ pub(super) const JITTER: f64 = 0.1;
 pub(super) const LONG_TTL: Duration = ms(30_000);
 /// The keys that callers keep warm now and then: hot and cold, with either TTL.
 pub(super) const WARM_KEYS: [u64; 6] = [2, 10, 33, 66, 121, 180];
-const MAX_LOADS: usize = 6;
+pub(super) const MAX_LOADS: usize = 6;
 
 /// Some values expire all the time, and the rest live long enough to show a lost invalidation.
 pub(super) fn ttl(key: u64) -> Duration {
@@ -35,6 +37,11 @@ pub(super) fn ttl(key: u64) -> Duration {
 
 pub(super) fn tag(key: u64) -> u64 {
     key / KEYS_PER_TAG
+}
+
+fn idle_caches(link: &Redis, count: usize) -> impl Iterator<Item = Cache<u64, u64>> {
+    let builder = |number| Cache::builder(format!("{NAME}-idle-{number}")).ttl(LONG_TTL);
+    (0..count).map(move |number| builder(number).redis(link.clone()).build().unwrap())
 }
 
 #[derive(Clone, Copy)]
@@ -49,6 +56,9 @@ pub(super) struct Fleet {
     pub(super) caches: Vec<LoadingCache<u64, Row>>,
     /// Each instance's caches above that one. Empty if there are none.
     pub(super) levels: Vec<Levels>,
+    /// Caches that only share the links.
+    idle: Vec<Cache<u64, u64>>,
+    pub(super) conditions: Conditions,
     pub(super) wires: Vec<Wires>,
     pub(super) origin: Arc<Origin>,
     pub(super) recorder: Arc<Recorder>,
@@ -61,14 +71,15 @@ impl Fleet {
     pub(super) async fn start(
         deployment: &Deployment,
         shape: Shape,
+        conditions: Conditions,
         recorder: Recorder,
         rng: Rng,
     ) -> Self {
         let recorder = Arc::new(recorder);
-        let origin = Origin::new(shape.keys, shape.slow_origin, rng, recorder.clone());
+        let origin = Origin::new(shape.keys, shape.slow_origin, conditions, rng, recorder.clone());
         let mut wires = Vec::new();
         for _ in 0..INSTANCES {
-            wires.push(Wires::lay(deployment).await);
+            wires.push(Wires::lay(deployment, conditions).await);
         }
         let tasks_before = Handle::current().metrics().num_alive_tasks();
         let links: Vec<_> = wires.iter().map(|wires| wires.open(deployment)).collect();
@@ -111,9 +122,22 @@ impl Fleet {
             let loaders = Loaders { instance, origin: origin.clone(), recorder: recorder.clone() };
             Levels::on(caches[instance].clone(), &links[instance], loaders)
         };
-        let levels = (0..INSTANCES).map(build_above).collect();
+        let has_levels = conditions.caches >= 3;
+        let levels = (0..INSTANCES).filter(|_| has_levels).map(build_above).collect();
+        let idle_per_link = conditions.caches - if has_levels { 3 } else { 1 };
+        let idle = links.iter().flat_map(|link| idle_caches(link, idle_per_link)).collect();
         let strict_switch = Arc::default();
-        let fleet = Self { caches, levels, wires, origin, recorder, strict_switch, tasks_before };
+        let fleet = Self {
+            caches,
+            levels,
+            idle,
+            conditions,
+            wires,
+            origin,
+            recorder,
+            strict_switch,
+            tasks_before,
+        };
         fleet.until_caught_up().await;
         fleet
     }
@@ -128,9 +152,16 @@ impl Fleet {
             })
             .await;
         }
-        for cache in self.levels.iter().flat_map(Levels::caches) {
-            eventually("an upper level is ready", || async { cache.ready().await.is_ok() }).await;
-        }
+        eventually("the upper levels are ready", || async {
+            let caches = self.levels.iter().flat_map(Levels::caches);
+            try_join_all(caches.map(Cache::ready)).await.is_ok()
+        })
+        .await;
+        // All at once, since each takes a round trip.
+        eventually("the idle caches are ready", || async {
+            try_join_all(self.idle.iter().map(Cache::ready)).await.is_ok()
+        })
+        .await;
     }
 
     /// Drops the caches, and checks that they kept to their limit and have left nothing behind.
@@ -139,7 +170,7 @@ impl Fleet {
         assert!(peak <= MAX_LOADS, "an instance ran {peak} loads at once");
         assert_idle(self.levels.iter().flat_map(Levels::caches)).await;
         assert_idle(self.caches.iter().map(|cache| &**cache)).await;
-        drop((self.caches, self.levels));
+        drop((self.caches, self.levels, self.idle));
         eventually("no connection or task is left", || async {
             self.wires.iter().all(|wires| wires.open_connections() == 0)
                 && Handle::current().metrics().num_alive_tasks() <= self.tasks_before

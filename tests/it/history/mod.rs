@@ -1,10 +1,11 @@
 //! The history checker: random calls on several instances while faults strike, every call
 //! recorded, and the promises checked over the record. docs/testing.md says how to run it for long.
 //!
-//! The seed fixes the faults and each caller's choices. It cannot fix their timing.
+//! The seed fixes the conditions, the faults and each caller's choices. It cannot fix their timing.
 
 mod caller;
 mod calls;
+mod conditions;
 mod coverage;
 mod faults;
 mod fleet;
@@ -24,6 +25,7 @@ use fastrand::Rng;
 use testbed::{PATIENCE, Topology};
 use tokio::time::{sleep, timeout};
 
+use self::conditions::Conditions;
 use self::faults::Weather;
 use self::fleet::{Fleet, Shape};
 use self::record::Recorder;
@@ -47,14 +49,16 @@ fn seeded(run: &str) -> Rng {
 
 /// Runs until it has had both its operations and its faults, or its time is up.
 async fn check(topology: Topology) {
-    let operations = setting("HISTORY_OPERATIONS").unwrap_or(2_000);
+    let mut rng = seeded(&format!("{topology:?}"));
+    let conditions = Conditions::of_run(rng.get_seed());
+    println!("{topology:?}: {conditions:?}");
+    let operations = setting("HISTORY_OPERATIONS").unwrap_or(u64::from(conditions.rate()));
     let faults = setting("HISTORY_FAULTS").unwrap_or(4);
     let time = ms(1_000) * setting("HISTORY_MAX_SECONDS").unwrap_or(86_400);
-    let rate = setting("HISTORY_RATE").unwrap_or(2_000);
-    let mut rng = seeded(&format!("{topology:?}"));
+    let rate = setting("HISTORY_RATE").unwrap_or(conditions.rate());
 
     let deployment = topology.start().await;
-    let fleet = Fleet::start(&deployment, SHAPE, Recorder::keeping(), rng.fork()).await;
+    let fleet = Fleet::start(&deployment, SHAPE, conditions, Recorder::keeping(), rng.fork()).await;
     let recorder = fleet.recorder.clone();
     let mut servers = watch::Servers::new(&deployment, &recorder).await;
     let mut weather = Weather::new(&deployment, &fleet, &mut rng);
@@ -94,7 +98,7 @@ async fn check(topology: Topology) {
     timeout(PATIENCE, servers.look()).await.expect("the servers are steady");
 
     let history = recorder.take();
-    let verdict = Verdict::on(&history, SHAPE.keys);
+    let verdict = Verdict::on(&history, SHAPE.keys, conditions);
     let longest = history.reads.iter().map(|read| read.span.length()).max().unwrap();
     println!(
         "{topology:?}: {operations} operations and {} faults in {:.0?}: {} answers, {} writes, \

@@ -11,6 +11,7 @@ use futures_util::{Stream, stream};
 use herdless::ErrorKind;
 use serde::{Deserialize, Serialize};
 
+use super::conditions::Conditions;
 use super::fleet::{INSTANCES, ttl};
 use super::record::{Load, Recorder};
 use crate::support::ms;
@@ -46,13 +47,6 @@ impl From<Bulk> for String {
     }
 }
 
-impl Row {
-    /// Some rows are large enough to be staged on their way into Redis.
-    pub(super) fn new(key: u64, version: u32, made: Duration, ttl: Duration) -> Self {
-        Self { key, version, made, ttl, bulk: Bulk(if key % 4 == 1 { 9_000 } else { 0 }) }
-    }
-}
-
 #[derive(Clone, Copy)]
 pub(super) struct State {
     pub(super) version: u32,
@@ -69,6 +63,7 @@ pub(super) struct Origin {
     rng: Mutex<Rng>,
     /// Whether loads take time.
     slow: bool,
+    conditions: Conditions,
     long_loads: Mutex<LongLoads>,
     pub(super) failing: AtomicBool,
     running: [AtomicUsize; INSTANCES],
@@ -94,7 +89,13 @@ impl Drop for Running<'_> {
 }
 
 impl Origin {
-    pub(super) fn new(keys: u64, slow: bool, mut rng: Rng, recorder: Arc<Recorder>) -> Arc<Self> {
+    pub(super) fn new(
+        keys: u64,
+        slow: bool,
+        conditions: Conditions,
+        mut rng: Rng,
+        recorder: Arc<Recorder>,
+    ) -> Arc<Self> {
         let rows = (0..keys)
             .map(|_| State { version: 0, exists: rng.u8(..8) > 0, last_absent: 0 })
             .collect();
@@ -104,6 +105,7 @@ impl Origin {
             row_locks: (0..keys).map(|_| tokio::sync::Mutex::new(())).collect(),
             rng: Mutex::new(rng),
             slow,
+            conditions,
             long_loads: Mutex::default(),
             failing: AtomicBool::new(false),
             running: Default::default(),
@@ -113,6 +115,10 @@ impl Origin {
 
     pub(super) fn keys(&self) -> u64 {
         self.row_locks.len() as u64
+    }
+
+    pub(super) fn row(&self, key: u64, version: u32, made: Duration, ttl: Duration) -> Row {
+        Row { key, version, made, ttl, bulk: Bulk(self.conditions.size_of(key)) }
     }
 
     pub(super) fn state(&self, key: u64) -> State {
@@ -193,7 +199,8 @@ impl Origin {
         keys: Vec<u64>,
         length: Option<Duration>,
     ) -> io::Result<HashMap<u64, Row>> {
-        let length = length.or_else(|| self.long_load_of(&keys));
+        let length =
+            length.or_else(|| self.long_load_of(&keys)).or(self.conditions.hot_load(&keys));
         self.peak.fetch_max(self.running[instance].fetch_add(1, SeqCst) + 1, SeqCst);
         let _running = Running(&self.running[instance]);
         let start = self.recorder.now();
@@ -217,7 +224,7 @@ impl Origin {
             Some(ErrorKind::Panicked) => std::panic::resume_unwind(Box::new(())),
             Some(_) => Err(io::Error::other("the origin failed")),
             None => Ok((rows.into_iter().filter(|(_, state)| state.exists))
-                .map(|(key, state)| (key, Row::new(key, state.version, span.end, ttl(key))))
+                .map(|(key, state)| (key, self.row(key, state.version, span.end, ttl(key))))
                 .collect()),
         }
     }

@@ -58,6 +58,15 @@ pub(super) enum Answer {
     Absent,
 }
 
+/// A read of one row, whatever came of it. A batch leaves none, since it waits for several.
+#[derive(Clone, Debug)]
+pub(super) struct Wait {
+    #[expect(dead_code, reason = "it is shown in a complaint")]
+    pub(super) instance: usize,
+    pub(super) key: u64,
+    pub(super) span: Span,
+}
+
 /// One key's answer from an upper level.
 #[derive(Clone, Debug)]
 pub(super) struct UpperRead {
@@ -154,6 +163,7 @@ pub(super) struct Sample {
 #[derive(Default)]
 pub(super) struct History {
     pub(super) reads: Vec<Read>,
+    pub(super) waits: Vec<Wait>,
     pub(super) upper_reads: Vec<UpperRead>,
     pub(super) failures: Vec<Failure>,
     pub(super) writes: Vec<Write>,

@@ -1,11 +1,14 @@
 //! The promises, as rules over a history. docs/testing.md has them in words.
 
+mod costs;
+
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::time::Duration;
 
 use herdless::Source;
 
+use super::conditions::Conditions;
 use super::fleet::{JITTER, NEGATIVE_TTL, STALE_WINDOW, STRICT_INSTANCE, WARM_KEYS, ttl};
 use super::levels::Input;
 use super::record::{
@@ -39,6 +42,8 @@ pub(super) enum Rule {
     RightKey,
     NoFailure,
     Recovery,
+    BoundedWait,
+    LoadBudget,
 }
 
 #[derive(Debug)]
@@ -71,6 +76,7 @@ struct Seen {
 
 pub(super) struct Verdict<'a> {
     history: &'a History,
+    conditions: Conditions,
     timeline: Timeline<'a>,
     writes: Vec<Settled<'a>>,
     /// For each key, the places in `writes` of those that made versions 1, 2 and so on.
@@ -84,7 +90,7 @@ pub(super) struct Verdict<'a> {
 }
 
 impl<'a> Verdict<'a> {
-    pub(super) fn on(history: &'a History, keys: u64) -> Self {
+    pub(super) fn on(history: &'a History, keys: u64, conditions: Conditions) -> Self {
         let timeline = Timeline::new(history);
         let settle = |write| Settled { write, at: timeline.settled(write) };
         let writes = history.writes.iter().map(settle).collect();
@@ -103,12 +109,22 @@ impl<'a> Verdict<'a> {
         };
         let (loads, scans) = (by_key(&history.loads), by_key(&history.scans));
         let (violations, applied) = Default::default();
-        let mut verdict =
-            Self { history, timeline, writes, versions, loads, scans, violations, applied };
+        let mut verdict = Self {
+            history,
+            conditions,
+            timeline,
+            writes,
+            versions,
+            loads,
+            scans,
+            violations,
+            applied,
+        };
         history.reads.iter().for_each(|read| verdict.judge_read(read));
         history.upper_reads.iter().for_each(|read| verdict.judge_upper_read(read));
         history.failures.iter().for_each(|failure| verdict.judge_failure(failure));
         (0..keys).for_each(|key| verdict.judge_loads(key));
+        verdict.judge_waits();
         for write in &history.writes {
             let holds = !matches!(write.outcome, Some(Err(_)));
             verdict.require(Rule::NoFailure, holds, None, write.span.end, || format!("{write:?}"));
@@ -119,6 +135,11 @@ impl<'a> Verdict<'a> {
             });
         }
         verdict
+    }
+
+    /// A command's deadline starts beyond the round trip.
+    fn slack(&self) -> Duration {
+        SLACK + self.conditions.round_trip
     }
 
     fn require(
@@ -149,10 +170,11 @@ impl<'a> Verdict<'a> {
                     self.require_of(read, Rule::Strict, !stale);
                 }
                 let life = row.ttl + if stale { STALE_WINDOW } else { ms(0) };
-                let expired = self.timeline.exceeds(row.made, span.start, life + SLACK);
+                let expired = self.timeline.exceeds(row.made, span.start, life + self.slack());
                 self.require_of(read, Rule::Lifetime, !expired);
                 if self.timeline.has_no_primary(instance, span, NOTICE) {
-                    let just_loaded = source == Source::Origin || row.made + SLACK > span.start;
+                    let just_loaded =
+                        source == Source::Origin || row.made + self.slack() > span.start;
                     self.require_of(read, Rule::OnlyPrimary, stale || just_loaded);
                 }
                 (row.version, true, !stale, kind == ReadKind::Peek && source == Source::L2)
@@ -228,7 +250,9 @@ impl<'a> Verdict<'a> {
         let begun = &loads[..loads.partition_point(|load| load.span.start <= read.end)];
         (begun.iter().rev().copied())
             .take_while(move |load| load.span.start + HORIZON > read.start)
-            .filter(move |load| !self.timeline.exceeds(load.span.end, read.start, life + SLACK))
+            .filter(move |load| {
+                !self.timeline.exceeds(load.span.end, read.start, life + self.slack())
+            })
     }
 
     fn judge_version(&mut self, seen: Seen, read: &Read) {
@@ -280,12 +304,13 @@ impl<'a> Verdict<'a> {
             Span::new(it.write.span.start, it.at.map_or(Duration::MAX, |at| at + lasts))
         };
         let written: Vec<_> = writes.map(effect).collect();
+        self.judge_budget(key, &written);
         for (place, load) in loads.iter().enumerate() {
             let life = if load.exists { ttl(key) } else { NEGATIVE_TTL };
             let young = match load.failure {
                 Some(_) => ms(0),
                 None if WARM_KEYS.contains(&key) => ms(0),
-                None => life.mul_f64((1.0 - JITTER) / 2.0).saturating_sub(SLACK),
+                None => life.mul_f64((1.0 - JITTER) / 2.0).saturating_sub(self.slack()),
             };
             let enough_until = load.span.end + young;
             let next = loads.get(place + 1).filter(|next| next.span.start < enough_until);

@@ -5,6 +5,7 @@ use std::process::Command;
 use testbed::{Topology, eventually};
 use tokio::time::sleep;
 
+use super::conditions::Conditions;
 use super::faults::Weather;
 use super::fleet::{Fleet, Shape};
 use super::record::Recorder;
@@ -35,7 +36,9 @@ fn memory_levels_off_and_the_index_follows_moka() {
 async fn soak(seconds: u32) {
     let mut rng = seeded("soak");
     let deployment = Topology::Standalone.start().await;
-    let fleet = Fleet::start(&deployment, SHAPE, Recorder::discarding(), rng.fork()).await;
+    let fleet =
+        Fleet::start(&deployment, SHAPE, Conditions::PLAIN, Recorder::discarding(), rng.fork())
+            .await;
     let mut weather = Weather::new(&deployment, &fleet, &mut rng);
     // Every L1 is full from the start, so that even a short run evicts.
     read_first(SHAPE.capacity * 5 / 4, &fleet).await;

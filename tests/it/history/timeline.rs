@@ -16,7 +16,7 @@ pub(super) const RECOVERY: Duration = ms(2_000);
 const HEARING: Duration = ms(1_000);
 
 /// Spans, merged and in order.
-struct Spells(Vec<Span>);
+pub(super) struct Spells(Vec<Span>);
 
 impl FromIterator<Span> for Spells {
     fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
@@ -37,6 +37,11 @@ impl Spells {
     fn within(&self, span: Span) -> impl Iterator<Item = &Span> {
         let first = self.0.partition_point(|spell| spell.end < span.start);
         self.0[first..].iter().take_while(move |spell| spell.start <= span.end)
+    }
+
+    /// How much of the span they cover.
+    pub(super) fn time_in(&self, span: Span) -> Duration {
+        self.within(span).map(|it| it.end.min(span.end) - it.start.max(span.start)).sum()
     }
 
     fn spare(&self, span: Span) -> bool {
@@ -111,11 +116,8 @@ impl<'a> Timeline<'a> {
 
     /// Whether more than `limit` passed between the two, not counting stalls of this process.
     pub(super) fn exceeds(&self, from: Duration, to: Duration, limit: Duration) -> bool {
-        to.saturating_sub(from) > limit && {
-            let stalls = self.stalls.within(Span::new(from, to));
-            let stalled = stalls.map(|stall| stall.end.min(to) - stall.start.max(from));
-            to - from - stalled.sum::<Duration>() > limit
-        }
+        to.saturating_sub(from) > limit
+            && to - from - self.stalls.time_in(Span::new(from, to)) > limit
     }
 
     pub(super) fn is_calm_for(&self, instance: usize, span: Span) -> bool {
@@ -124,6 +126,19 @@ impl<'a> Timeline<'a> {
 
     pub(super) fn is_calm(&self, span: Span) -> bool {
         (0..INSTANCES).all(|instance| self.is_calm_for(instance, span))
+    }
+
+    /// The times that were not calm for some instance.
+    pub(super) fn disturbances(&self) -> impl Iterator<Item = Span> {
+        self.lanes.iter().flat_map(|lane| lane.disturbed.0.iter().copied())
+    }
+
+    /// The times that were calm for all.
+    pub(super) fn calms(&self) -> Vec<Span> {
+        let Spells(disturbed) = self.disturbances().collect();
+        let starts = [Duration::ZERO].into_iter().chain(disturbed.iter().map(|it| it.end));
+        let ends = disturbed.iter().map(|it| it.start).chain([Duration::MAX]);
+        starts.zip(ends).map(|(start, end)| Span::new(start, end)).collect()
     }
 
     /// Whether the instance certainly had the notice of this write, whatever became of Redis later.

@@ -14,6 +14,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
+use super::conditions::Conditions;
+
 const HOST: &[u8] = b"127.0.0.1";
 /// What follows the host in a redirection, in `CLUSTER SLOTS`, and in a sentinel's answer.
 const SEPARATORS: [&[u8]; 3] = [b":", b"\r\n:", b"\r\n$5\r\n"];
@@ -32,13 +34,14 @@ pub(super) struct Wires {
     pub(super) relays: Vec<Relay>,
     /// Held for the length of a fault, so that the repair of another does not cut it short.
     pub(super) turn: tokio::sync::Mutex<()>,
+    conditions: Conditions,
     routes: Arc<Routes>,
     urls: Vec<String>,
     _gateways: JoinSet<()>,
 }
 
 impl Wires {
-    pub(super) async fn lay(deployment: &Deployment) -> Self {
+    pub(super) async fn lay(deployment: &Deployment, conditions: Conditions) -> Self {
         let mut relays = Vec::new();
         for node in deployment.nodes() {
             relays.push(Relay::start(node).await);
@@ -61,12 +64,26 @@ impl Wires {
         };
         let routes = Arc::new(Routes { ports, diversion: Mutex::default() });
         let gateways = listeners.into_iter().zip(informants);
-        Self {
+        let wires = Self {
             relays,
+            conditions,
             urls: doors.iter().map(|door| format!("redis://{door}")).collect(),
             _gateways: gateways.map(|(door, to)| gateway(door, to, routes.clone())).collect(),
             turn: tokio::sync::Mutex::default(),
             routes,
+        };
+        wires.restore();
+        wires
+    }
+
+    /// Ends every fault of the relays, and leaves the run's conditions.
+    pub(super) fn restore(&self) {
+        for relay in &self.relays {
+            relay.all().restore();
+            relay.all().delay(self.conditions.round_trip / 2);
+            if let Some(bandwidth) = self.conditions.bandwidth {
+                relay.all().bandwidth(bandwidth);
+            }
         }
     }
 
@@ -79,7 +96,7 @@ impl Wires {
     /// For new connections.
     pub(super) fn end_diversion(&self) {
         *self.routes.diversion.lock().unwrap() = None;
-        self.relays.iter().for_each(|relay| relay.all().restore());
+        self.restore();
     }
 
     /// A link with the default deadlines.

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::task::JoinSet;
-use tokio::time::{interval, timeout};
+use tokio::time::{interval, sleep, timeout};
 
 use super::caller::Caller;
 use super::calls::Call;
+use super::conditions::HOT_KEY;
 use super::fleet::{Fleet, INSTANCES};
 use crate::support::ms;
 
@@ -17,6 +18,10 @@ use crate::support::ms;
 const CALLERS_PER_INSTANCE: usize = 48;
 /// Calls that a caller makes between two looks at its pace.
 const BURST: u32 = 4;
+/// Enough that most readers of the hot key wait for a load that another has started.
+const HOT_READERS_PER_INSTANCE: usize = 8;
+/// The least time between two calls of one caller on the hot key.
+const HOT_PAUSE: Duration = ms(30);
 
 #[derive(Default)]
 struct Progress {
@@ -38,7 +43,17 @@ impl Workload {
         let start = |number| {
             run(Caller::new(fleet, number % INSTANCES), rng.fork(), pace, progress.clone())
         };
-        Self { callers: (0..callers).map(start).collect(), progress }
+        let mut callers: JoinSet<()> = (0..callers).map(start).collect();
+        if fleet.conditions.has_hot_key {
+            // The writers take turns, since each leaves out a row that another holds.
+            let calls = [Call::Get; HOT_READERS_PER_INSTANCE].into_iter().chain([Call::Invalidate]);
+            for call in calls {
+                for caller in (0..INSTANCES).map(|instance| Caller::new(fleet, instance)) {
+                    callers.spawn(call_hot_key(caller, call, rng.fork(), progress.clone()));
+                }
+            }
+        }
+        Self { callers, progress }
     }
 
     pub(super) fn operations(&self) -> u64 {
@@ -66,6 +81,16 @@ async fn run(caller: Caller, mut rng: Rng, pace: Option<Duration>, progress: Arc
         }
     }
     caller.stop_all_warming();
+}
+
+async fn call_hot_key(caller: Caller, call: Call, mut rng: Rng, progress: Arc<Progress>) {
+    while !progress.stopped.load(Relaxed) {
+        match call {
+            Call::Get => caller.read(call, HOT_KEY).await,
+            _ => caller.write(call, HOT_KEY, None, &mut rng).await,
+        }
+        sleep(HOT_PAUSE * rng.u32(1..8)).await;
+    }
 }
 
 /// Has every instance read this many keys.

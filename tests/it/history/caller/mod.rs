@@ -13,6 +13,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::calls::Call;
+use super::conditions::Conditions;
 use super::fleet::{FILTERED_INSTANCE, Fleet, LONG_TTL, STRICT_INSTANCE, WARM_KEYS};
 use super::levels::Levels;
 use super::origin::{Origin, Row};
@@ -21,6 +22,7 @@ use crate::support::ms;
 
 pub(super) struct Caller {
     instance: usize,
+    conditions: Conditions,
     cache: LoadingCache<u64, Row>,
     levels: Option<Levels>,
     origin: Arc<Origin>,
@@ -32,6 +34,7 @@ impl Caller {
     pub(super) fn new(fleet: &Fleet, instance: usize) -> Self {
         Self {
             instance,
+            conditions: fleet.conditions,
             cache: fleet.caches[instance].clone(),
             levels: fleet.levels.get(instance).cloned(),
             origin: fleet.origin.clone(),

@@ -9,7 +9,7 @@ use super::Caller;
 use crate::history::calls::Call;
 use crate::history::fleet::STRICT_INSTANCE;
 use crate::history::origin::Row;
-use crate::history::record::{Answer, Read, ReadKind};
+use crate::history::record::{Answer, Read, ReadKind, Wait};
 
 impl Caller {
     pub(in crate::history) async fn read(&self, call: Call, key: u64) {
@@ -23,6 +23,8 @@ impl Caller {
             Call::GetCached => (ReadKind::Peek, cache.get_cached(&key).await),
             _ => unreachable!("{call:?} does not read one key"),
         };
+        let wait = Wait { instance: self.instance, key, span: self.recorder.since(start) };
+        self.recorder.note(|history| history.waits.push(wait));
         // To a peek, `None` only means "not cached".
         if kind != ReadKind::Peek || !matches!(result, Ok(None)) {
             self.note(key, start, kind, result);

@@ -9,7 +9,6 @@ use tokio::time::sleep;
 use super::{Caller, cancel_after};
 use crate::history::calls::Call::{self, *};
 use crate::history::fleet::{KEYS_PER_TAG, tag, ttl};
-use crate::history::origin::Row;
 use crate::history::record::{ReadKind, Write, WriteKind};
 use crate::support::ms;
 
@@ -61,7 +60,8 @@ impl Caller {
         let write = Write { instance: self.instance, span, kind, rows, outcome };
         self.recorder.note(|history| history.writes.push(write));
         if kind == WriteKind::Set && outcome.is_none() {
-            sleep(SET_IN_DOUBT).await;
+            // One exchange uploads the value, and another stores it.
+            sleep(SET_IN_DOUBT + 2 * self.conditions.exchange()).await;
         }
     }
 
@@ -73,12 +73,12 @@ impl Caller {
         rng: &mut Rng,
     ) -> Result<Delivery, Error> {
         let (cache, key, keys) = (&self.cache, rows[0].0, rows.iter().map(|(key, _)| *key));
-        let row = |&(key, version): &(u64, u32)| Row::new(key, version, made, ttl(key));
+        let row = |&(key, version): &(u64, u32)| self.origin.row(key, version, made, ttl(key));
         match call {
             Set => cache.set(key, row(&rows[0])).await,
             SetWithTtl => {
                 let ttl = ms(500) * rng.u32(..6);
-                cache.set_with_ttl(key, Row::new(key, rows[0].1, made, ttl), ttl).await
+                cache.set_with_ttl(key, self.origin.row(key, rows[0].1, made, ttl), ttl).await
             }
             SetMany => cache.set_many(Vec::from_iter(keys.zip(rows.iter().map(row)))).await,
             Invalidate => cache.invalidate(&key).await,

@@ -31,12 +31,13 @@ pub(super) async fn strike(fleet: &Fleet, fault: Fault, rng: &mut Rng) {
         return cut_during_load(fleet, instance, rng).await;
     }
     let (start, relays) = (fleet.recorder.now(), &fleet.wires[instance].relays);
+    let one_way = fleet.conditions.round_trip / 2;
     let strike: &dyn Fn(&Relay, u64) = &|relay, share| match fault {
         Cut => relay.all().disconnect(),
         Blackhole => relay.all().discard(),
-        DelayReplies => relay.commands().replies().delay(ms(20 + 2 * share)),
-        DelayRequests => relay.commands().requests().delay(ms(100 + 5 * share)),
-        DelayNotices => relay.subscription().replies().delay(ms(100 + 6 * share)),
+        DelayReplies => relay.commands().replies().delay(one_way + ms(20 + 2 * share)),
+        DelayRequests => relay.commands().requests().delay(one_way + ms(100 + 5 * share)),
+        DelayNotices => relay.subscription().replies().delay(one_way + ms(100 + 6 * share)),
         CutSubscription => relay.subscription().disconnect(),
         SilenceSubscription => relay.subscription().discard(),
         DropMessages => relay.drop_messages(),
@@ -45,7 +46,7 @@ pub(super) async fn strike(fleet: &Fleet, fault: Fault, rng: &mut Rng) {
     let share = rng.u64(..100);
     relays.iter().for_each(|relay| strike(relay, share));
     sleep(length).await;
-    relays.iter().for_each(|relay| relay.all().restore());
+    fleet.wires[instance].restore();
     fleet.recorder.trouble(start, Cause::Fault(fault), Some(instance));
 }
 
@@ -70,7 +71,7 @@ async fn cut_during_load(fleet: &Fleet, instance: usize, rng: &mut Rng) {
         };
         let write = rng.choice([Call::Invalidate, Call::Set, Call::Reload]).unwrap();
         tokio::join!(peer.write(write, key, None, rng), join_all((1..10).map(join)));
-        relays.iter().for_each(|relay| relay.all().restore());
+        fleet.wires[instance].restore();
         fleet.recorder.trouble(start, Cause::Fault(CutDuringLoad), Some(instance));
     };
     tokio::join!(caller.read_slowly(key, length, began), overtake);

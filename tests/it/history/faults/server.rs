@@ -137,7 +137,7 @@ async fn roll_back(primary: &Server, fleet: &Fleet, saved: Duration, rng: &mut R
     // Once before any heartbeat can have shown the rollback, and once when every write is overdue.
     tokio::join!(peek_at_cold_keys(fleet), sleep(past_the_bound(rng)));
     peek_at_cold_keys(fleet).await;
-    wires.relays.iter().for_each(|relay| relay.all().restore());
+    wires.restore();
     fleet.recorder.trouble(start, Cause::Fault(Cut), Some(writer));
 }
 
