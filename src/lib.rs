@@ -47,7 +47,7 @@
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs, missing_debug_implementations)]
-#![cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only Redis calls some of it"))]
+#![cfg_attr(not(feature = "redis"), allow(unused, reason = "only Redis uses some of it"))]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
 
 // Each group imports from the groups below it, and never from those above.

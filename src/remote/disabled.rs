@@ -21,7 +21,7 @@ use crate::protocol::{
 
 pub(crate) struct Remote<K, V>(Infallible, PhantomData<fn(K, V)>);
 pub(crate) struct RedisOptions<K, V>(PhantomData<fn(K, V)>);
-pub(crate) struct RedisEntry(Infallible);
+pub(crate) struct RedisEntry(Box<Infallible>);
 pub(crate) struct Outgoing(Box<Infallible>);
 pub(crate) type ShardId = u8;
 
