@@ -350,13 +350,16 @@ impl<K: AnyKey, V: AnyValue> Filler<K, V> {
         }
         let still_wanted =
             loaded.iter_mut().filter_map(|Loaded { job, ticket, value, committed, .. }| {
-                let wanted = job.step == Step::Load
-                    && !value.record.provenance.is_built_from_stale()
-                    && self.l1.would_store(&job.key, ticket, &value.record);
-                let entry = job.entry.as_mut()?;
-                if !wanted {
+                let entry = job.entry.as_mut().filter(|_| job.step == Step::Load)?;
+                // Waiting peers learn of these only from the release. A write to the key has a
+                // notice of its own, and must not count twice.
+                if value.record.provenance.is_built_from_stale()
+                    || self.l1.is_overtaken(ticket, &value.record)
+                {
                     entry.release_uncommitted();
+                    return None;
                 }
+                let wanted = self.l1.would_store(&job.key, ticket, &value.record);
                 wanted.then_some(((entry, &mut value.record, job.want), committed))
             });
         let (loads, outcomes): (Vec<_>, Vec<_>) = still_wanted.unzip();

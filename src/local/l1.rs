@@ -196,7 +196,7 @@ impl<K: AnyKey, V: AnyValue> L1<K, V> {
     }
 
     /// Whether a tag's invalidation, a `clear` or a write to an input has come since the ticket.
-    fn is_overtaken(&self, ticket: &Ticket, record: &Record<V>) -> bool {
+    pub(crate) fn is_overtaken(&self, ticket: &Ticket, record: &Record<V>) -> bool {
         is_invalid(
             self.validity_since(ticket.issued(), tags_of(&record.content)),
             &record.provenance,

@@ -111,6 +111,39 @@ async fn one_write_during_a_load_costs_one_more_load_and_a_second_ends_the_waiti
 }
 
 #[tokio::test]
+async fn a_write_whose_reply_comes_after_the_next_lease_does_not_count_against_it() {
+    let (server, origin) = (Server::start().await, Origin::default());
+    let fleet = fleet(&origin, 6, || shared(&server.url())).await;
+    let (mark, mut write) = (server.commands().await, Box::pin(fleet[0].invalidate(&7)));
+    assert!(futures_util::poll!(&mut write).is_pending());
+    eventually("it has run", || async { server.commands_since(&mark).await.of("del") > 0 }).await;
+    origin.hold_next(1);
+    let mut reads = vec![spawn_get(&fleet[0], 7)];
+    origin.until_loads(1).await;
+    reads.extend(fleet[1..].iter().map(|cache| spawn_get(cache, 7)));
+    write.await.unwrap();
+    let until_polled = async || {
+        let polls = server.commands().await.of("getrange");
+        let polled = || async { server.commands().await.of("getrange") >= polls + 20 };
+        eventually("the others wait", polled).await;
+    };
+    until_polled().await;
+
+    origin.hold_next(usize::MAX);
+    origin.until_loads(2).await;
+    until_polled().await;
+    fleet[0].invalidate(&7).await.unwrap();
+    origin.until_loads(3).await;
+    until_polled().await;
+    assert_eq!(origin.loads(), 3);
+    origin.release();
+    for read in reads {
+        assert_eq!(value(promptly(read).await.unwrap()), Some(1));
+    }
+    assert_idle(fleet.iter().map(|cache| &**cache)).await;
+}
+
+#[tokio::test]
 async fn loads_that_fail_do_not_end_the_waiting() {
     let (server, origin) = (Server::start().await, Origin::default());
     let fleet = fleet(&origin, 6, || shared(&server.url())).await;
